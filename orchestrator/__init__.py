@@ -1,0 +1,60 @@
+"""Durable image and text generation jobs on PostgreSQL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from orchestrator.domain.errors import (
+    ConfigError,
+    DatabaseError,
+    InvalidRequest,
+    KeyConflict,
+    NotFound,
+    OrchestratorError,
+    Stalled,
+    StorageError,
+    WaitTimeout,
+)
+
+if TYPE_CHECKING:
+    from orchestrator.client.asynchronous import AsyncClient
+    from orchestrator.client.client import Client
+    from orchestrator.domain.generation import Attempt, Generation, Output
+    from orchestrator.domain.request import JobRequest
+    from orchestrator.worker.worker import Worker
+
+__all__ = [
+    "AsyncClient",
+    "Attempt",
+    "Client",
+    "ConfigError",
+    "DatabaseError",
+    "Generation",
+    "InvalidRequest",
+    "JobRequest",
+    "KeyConflict",
+    "NotFound",
+    "OrchestratorError",
+    "Output",
+    "Stalled",
+    "StorageError",
+    "WaitTimeout",
+    "Worker",
+]
+
+# Loaded on first use, so that a web backend never pays for the worker's imports.
+_LAZY = {
+    "AsyncClient": "client.asynchronous",
+    "Attempt": "domain.generation",
+    "Client": "client.client",
+    "Generation": "domain.generation",
+    "JobRequest": "domain.request",
+    "Output": "domain.generation",
+    "Worker": "worker.worker",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)

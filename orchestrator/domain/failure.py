@@ -1,0 +1,48 @@
+"""How an attempt can go wrong."""
+
+from typing import Literal
+
+from orchestrator.domain.generation import Billed
+
+Code = Literal[
+    "unavailable",
+    "timeout",
+    "bad_output",
+    "no_output",
+    "rate_limited",
+    "unauthorized",
+    "quota",
+    "model_not_found",
+    "invalid_request",
+    "content_policy",
+    "worker_lost",
+    "internal",
+]
+
+# Faults of one account rather than of the provider. They do not pass by themselves.
+ACCOUNT_FAULTS = frozenset({"unauthorized", "quota", "model_not_found"})
+
+
+class Failure(Exception):
+    """An attempt that gave no result.
+
+    `lost` means that the request was sent and its answer never arrived whole. `wait` is how
+    many seconds the provider asked to be left alone.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        message: str,
+        *,
+        billed: Billed = "no",
+        lost: bool = False,
+        wait: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.billed: Billed = "maybe" if lost and billed == "no" else billed
+        self.lost = lost
+        self.wait = wait
+        self.request_id: str | None = None

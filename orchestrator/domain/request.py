@@ -1,0 +1,41 @@
+"""What a caller may ask for."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import IO, Any, Literal, TypedDict
+
+Priority = Literal["high", "normal", "low"]
+ImageSource = bytes | str | PathLike[str] | IO[bytes]
+
+DEFAULT_OWNER = "default"
+PORTABLE_PARAMS = ("size", "n", "seed", "negative_prompt", "system", "max_tokens", "temperature")
+# What a member can or cannot honour.
+FEATURES = frozenset({*PORTABLE_PARAMS, "inputs", "mask"})
+
+MAX_INPUTS = 16
+MAX_IMAGE_BYTES = 50_000_000
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_BATCH_JOBS = 500_000
+MAX_BATCH_BYTES = 200_000_000
+
+
+class JobOptions(TypedDict, total=False):
+    route: str | None
+    owner: str
+    key: str | None
+    priority: Priority
+    inputs: Sequence[ImageSource]
+    mask: ImageSource | None
+    size: str | None
+    n: int | None
+    seed: int | None
+    negative_prompt: str | None
+    system: str | None
+    max_tokens: int | None
+    temperature: float | None
+    params: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
+
+
+class JobRequest(JobOptions):
+    prompt: str

@@ -1,0 +1,1 @@
+"""Pure rules: the routes file, snapshots, selection and failover. No I/O."""

@@ -1,0 +1,126 @@
+"""The tables of a routes file. Each provider kind extends `ProviderEntry` and `MemberEntry`."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
+
+from orchestrator.domain.errors import unknown_name
+from orchestrator.domain.generation import MediaKind
+from orchestrator.domain.request import FEATURES
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+# These carry the request itself, or change the shape of the answer.
+RESERVED_FIELDS = frozenset({"model", "prompt", "messages", "stream", "image", "mask"})
+
+
+def _to_seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", value.strip().lower())
+    if not match:
+        raise ValueError('expected seconds, or a time such as "90s", "10m" or "2h"')
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
+
+
+def _known_feature(name: str) -> str:
+    if name not in FEATURES:
+        raise ValueError(unknown_name("feature", name, FEATURES))
+    return name
+
+
+def _not_reserved(name: str) -> str:
+    if name in RESERVED_FIELDS:
+        raise ValueError(f"{name!r} is set by the orchestrator itself")
+    return name
+
+
+def _host_and_port(value: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", value):
+        raise ValueError(f"expected HOST:PORT, not {value!r}")
+    return value.lower()
+
+
+Seconds = Annotated[float, BeforeValidator(_to_seconds), Field(ge=0, le=365 * 86400)]
+Period = Annotated[Seconds, Field(gt=0)]
+Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
+Feature = Annotated[str, AfterValidator(_known_feature)]
+BodyField = Annotated[str, AfterValidator(_not_reserved)]
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class ProviderEntry(Entry):
+    kind: str
+    enabled: bool = True
+    api_key_env: str | None = None
+    api_key_file: str | None = None
+    timeout: Period = 300
+    max_concurrency: Count | None = None
+    requests_per_minute: Count | None = None
+    download_hosts: list[Annotated[str, AfterValidator(_host_and_port)]] = Field(default=[])
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        # Some vendors' keys are valid identifiers, but long ones with lower case and digits.
+        looks_like_key = re.fullmatch(r"(?=.*[a-z])(?=.*\d).{20,}", name or "")
+        if name is not None and (looks_like_key or not name.isidentifier()):
+            raise ValueError("expected the name of an environment variable, never the key itself")
+        return name
+
+    @model_validator(mode="after")
+    def _one_key_source(self) -> Self:
+        if self.api_key_env and self.api_key_file:
+            raise ValueError("set api_key_env or api_key_file, not both")
+        return self
+
+    def features(self, kind: MediaKind, member: Any) -> set[str]:
+        """What this provider can honour for a member of a route of the given kind."""
+        raise NotImplementedError
+
+
+class MemberEntry(Entry):
+    provider: str
+    model: str = Field(min_length=1, max_length=300)
+    tier: int = Field(default=0, ge=0)
+    weight: float = Field(default=1, ge=0.000001, le=1_000_000)
+    cost: Decimal | None = Field(default=None, ge=0, strict=False)
+    extra_body: dict[BodyField, JsonValue] = Field(default={})
+    supports: list[Feature] = Field(default=[])
+    lacks: list[Feature] = Field(default=[])
+
+
+class RouteEntry(Entry):
+    kind: MediaKind
+    members: list[dict[str, Any]] = Field(min_length=1, max_length=100)
+    max_failover: int = Field(default=3, ge=0, le=100)
+    max_n: int = Field(default=4, ge=1, le=16)
+    overflow_after: Seconds | None = None
+    deadline: Period = 24 * 3600
+    queue_timeout: Period | None = None
+    allow_params: list[BodyField] = Field(default=[])
+    template: str = "{prompt}"
+
+    @field_validator("template")
+    @classmethod
+    def _keeps_the_prompt(cls, template: str) -> str:
+        if "{prompt}" not in template:
+            raise ValueError("must contain {prompt}")
+        return template
+
+
+class OwnerEntry(Entry):
+    max_running: Count | None = None

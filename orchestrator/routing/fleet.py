@@ -1,0 +1,96 @@
+"""What the whole fleet can do at one moment, and why a member is down."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.domain.failure import ACCOUNT_FAULTS
+from orchestrator.domain.generation import Error, Record
+from orchestrator.routing.lane import Lane
+from orchestrator.routing.snapshot import Member, Snapshot
+
+# The breaker for the provider itself. Each API key has one more, for its account's faults.
+ANY_KEY = "*"
+
+
+class LiveProvider(Record):
+    config: dict[str, Any]
+    revision: int
+    # Its max_concurrency or requests_per_minute is used up.
+    at_limit: bool
+
+
+class Breaker(Record):
+    """A breaker that is open or paused. Times are seconds from now, by the database's clock."""
+
+    provider: str
+    model: str
+    key_id: str
+    probe_in: float | None
+    paused_for: float | None
+    changed_ago: float
+    error: Error | None
+
+
+class Advert(Record):
+    """What a worker serves: its routes (None for all), and its key id for each provider."""
+
+    routes: list[str] | None
+    keys: dict[str, str]
+
+    def serves(self, route: str) -> bool:
+        return self.routes is None or route in self.routes
+
+
+@dataclass(frozen=True)
+class Outage:
+    cause: str
+    breaker: Breaker | None = None
+
+    @property
+    def needs_person(self) -> bool:
+        if self.breaker is None:
+            return True
+        return self.breaker.error is not None and self.breaker.error.code in ACCOUNT_FAULTS
+
+
+class Fleet(Record):
+    routes: dict[str, int]
+    providers: dict[str, LiveProvider]
+    breakers: list[Breaker]
+    adverts: list[Advert]
+
+    def breaker(self, member: Member, key_id: str) -> Breaker | None:
+        wanted = (member.provider, member.model, key_id)
+        return next((b for b in self.breakers if (b.provider, b.model, b.key_id) == wanted), None)
+
+    def open_breaker(self, member: Member, key_id: str) -> Breaker | None:
+        """The breaker, if any, that stops calls to the member with this key."""
+        found = (self.breaker(member, key_id), self.breaker(member, ANY_KEY))
+        return next((b for b in found if b and b.probe_in is not None), None)
+
+    def outage(self, member: Member, route: str) -> Outage | None:
+        """Why no worker can call the member now. A member that is only busy has no outage."""
+        provider = self.providers.get(member.provider)
+        if provider is None:
+            return Outage("its provider was removed")
+        if not provider.config["enabled"]:
+            return Outage("it is disabled")
+        workers = [advert for advert in self.adverts if advert.serves(route)]
+        if not workers:
+            return Outage("no worker serves its route")
+        keys = [
+            advert.keys[member.provider] for advert in workers if member.provider in advert.keys
+        ]
+        if not keys:
+            source = provider.config["api_key_env"] or provider.config["api_key_file"]
+            return Outage(f"no worker has a key in {source}" if source else "no worker serves it")
+        breakers = [breaker for key in keys if (breaker := self.open_breaker(member, key))]
+        if len(breakers) < len(keys):
+            return None
+        return Outage(f"its breaker is open ({breakers[0].error})", breakers[0])
+
+    def outages(self, lane: Lane, snapshot: Snapshot) -> list[Outage]:
+        """The outage of each of the lane's members, or nothing if any of them is up."""
+        found = [self.outage(snapshot.members[index], snapshot.route) for index in lane.usable]
+        outages = [outage for outage in found if outage]
+        return outages if len(outages) == len(found) else []

@@ -1,0 +1,100 @@
+"""Turns the text of a routes file into what the database stores."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import Field, ValidationError
+
+from orchestrator.domain.errors import ConfigError, unknown_name
+from orchestrator.routing.entries import Entry, MemberEntry, OwnerEntry, ProviderEntry, RouteEntry
+from orchestrator.routing.snapshot import Member, Snapshot
+
+E = TypeVar("E", bound=Entry)
+Kinds = Mapping[str, tuple[type[ProviderEntry], type[MemberEntry]]]
+
+
+@dataclass(frozen=True)
+class Config:
+    providers: dict[str, ProviderEntry]
+    routes: dict[str, Snapshot]
+    owners: dict[str, OwnerEntry]
+
+    def as_json(self) -> dict[str, dict[str, Any]]:
+        return {
+            section: {name: entry.model_dump(mode="json") for name, entry in entries.items()}
+            for section, entries in vars(self).items()
+        }
+
+
+class _File(Entry):
+    providers: dict[str, dict[str, Any]] = Field(default={})
+    routes: dict[str, dict[str, Any]] = Field(default={})
+    owners: dict[str, dict[str, Any]] = Field(default={})
+
+
+def parse(text: str, kinds: Kinds) -> Config:
+    try:
+        file = _read(_File, tomllib.loads(text), "top level")
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"not valid TOML: {error}") from None
+    if not file.routes:
+        # Applying it would remove every provider, and fail every queued job.
+        raise ConfigError("no routes are defined: add a table such as [routes.image]")
+    for name in (*file.providers, *file.routes):
+        if not re.fullmatch(r"[\w.-]{1,100}", name):
+            raise ConfigError(f"the name {name!r} may hold only letters, digits, '_', '-' and '.'")
+    providers = {name: _provider(name, table, kinds) for name, table in file.providers.items()}
+    return Config(
+        providers,
+        {name: _snapshot(name, table, providers, kinds) for name, table in file.routes.items()},
+        {name: _read(OwnerEntry, table, f"owners.{name}") for name, table in file.owners.items()},
+    )
+
+
+def _provider(name: str, table: dict[str, Any], kinds: Kinds) -> ProviderEntry:
+    where = f"providers.{name}"
+    entry_type, _ = _choose("kind", table, kinds, where)
+    return _read(entry_type, table, where)
+
+
+def _snapshot(
+    name: str, table: dict[str, Any], providers: Mapping[str, ProviderEntry], kinds: Kinds
+) -> Snapshot:
+    route = _read(RouteEntry, table, f"routes.{name}")
+    members = []
+    for number, member_table in enumerate(route.members, 1):
+        where = f"routes.{name}, member {number}"
+        provider = _choose("provider", member_table, providers, where)
+        entry = _read(kinds[provider.kind][1], member_table, where)
+        features = provider.features(route.kind, entry).union(entry.supports) - set(entry.lacks)
+        options = entry.model_dump(exclude=set(MemberEntry.model_fields), exclude_none=True)
+        members.append(Member(**entry.model_dump(), features=sorted(features), options=options))
+    return Snapshot(**route.model_dump(exclude={"members"}), route=name, members=members)
+
+
+T = TypeVar("T")
+
+
+def _choose(key: str, table: dict[str, Any], choices: Mapping[str, T], where: str) -> T:
+    if key not in table:
+        raise ConfigError(f"{where}: {key} is missing; choose from: {', '.join(choices)}")
+    name = str(table[key])
+    if name not in choices:
+        raise ConfigError(f"{where}: {unknown_name(key, name, choices)}")
+    return choices[name]
+
+
+def _read(entry_type: type[E], table: dict[str, Any], where: str) -> E:
+    for key in table:
+        if key not in entry_type.model_fields:
+            raise ConfigError(f"{where}: {unknown_name('key', key, entry_type.model_fields)}")
+    try:
+        return entry_type.model_validate(table)
+    except ValidationError as error:
+        # Pydantic's own text quotes the value, which may be a secret put in the wrong place.
+        first = error.errors()[0]
+        place = ": ".join([where, *(str(part) for part in first["loc"][:1])])
+        raise ConfigError(f"{place}: {first['msg'].removeprefix('Value error, ')}") from None

@@ -1,0 +1,39 @@
+"""Says in words what the jobs of a lane are waiting for."""
+
+from math import ceil
+
+from orchestrator.routing.fleet import ANY_KEY, Fleet, Outage
+from orchestrator.routing.lane import Lane
+from orchestrator.routing.selection import ranks
+from orchestrator.routing.snapshot import Member, Snapshot
+
+
+def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet) -> str:
+    if not any(advert.serves(snapshot.route) for advert in fleet.adverts):
+        return "no worker is running for its route; start one with `orchestrator worker`"
+    reasons = []
+    for group in ranks(lane, snapshot):
+        members = [snapshot.members[index] for index in group]
+        outages = [fleet.outage(member, snapshot.route) for member in members]
+        for member, outage in zip(members, outages, strict=True):
+            reason = why_down(outage) if outage else why_busy(member, fleet)
+            if reason is None:
+                return "it is in line for a free worker slot"
+            reasons.append(f"{member.name} is {'down' if outage else 'busy'}: {reason}")
+        if not all(outages):
+            break
+    return "; ".join(reasons)
+
+
+def why_down(outage: Outage) -> str:
+    probe_in = outage.breaker.probe_in if outage.breaker else None
+    return outage.cause + (f", next probe in {ceil(probe_in)} s" if probe_in else "")
+
+
+def why_busy(member: Member, fleet: Fleet) -> str | None:
+    breaker = fleet.breaker(member, ANY_KEY)
+    if breaker and breaker.paused_for:
+        return f"it is rate-limited for {ceil(breaker.paused_for)} s more"
+    if fleet.providers[member.provider].at_limit:
+        return "it is at its max_concurrency or requests_per_minute"
+    return None
