@@ -1,0 +1,185 @@
+-- Every way in which a lease or a job ends. A live job is one row, in `queue` or in `leases`,
+-- and whoever deletes that row decides what happens next.
+
+CREATE TYPE settlement AS (
+    id uuid, token uuid, outcome text, billed text, cost numeric, latency_ms bigint,
+    attempt_error jsonb, counted boolean, wait float8, usage jsonb, request_id text,
+    status text, error jsonb, outputs jsonb, warnings jsonb,
+    lane text, delay float8, to_back boolean
+);
+
+CREATE FUNCTION announce_finished(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    -- A payload holds less than 8,000 bytes.
+    FOR i IN 1 .. coalesce(cardinality(ids), 0) BY 200 LOOP
+        PERFORM pg_notify('orchestrator_finished', array_to_string(ids[i:i + 199], ' '));
+    END LOOP;
+END $$;
+
+-- Folds a refusal that spent no attempt into an earlier one like it, so that a long outage
+-- does not grow the job's history. Says whether there was one.
+CREATE FUNCTION fold_repeat(l leases, s settlement) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF s.counted THEN
+        RETURN false;
+    END IF;
+    UPDATE calls SET repeats = repeats + 1, error = s.attempt_error, request_id = s.request_id
+    WHERE generation_id = l.id AND NOT counted AND provider = l.provider AND model = l.model
+      AND error -> 'code' = s.attempt_error -> 'code';
+    IF FOUND THEN
+        DELETE FROM calls WHERE generation_id = l.id AND number = l.attempts;
+        RETURN true;
+    END IF;
+    RETURN false;
+END $$;
+
+CREATE FUNCTION end_lease(l leases, s settlement) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM record_result(l, s.attempt_error, s.wait);
+    IF fold_repeat(l, s) THEN
+        l.attempts := l.attempts - 1;
+    ELSE
+        UPDATE calls
+        SET outcome = s.outcome, counted = s.counted, billed = s.billed, cost = s.cost,
+            latency_ms = s.latency_ms, error = s.attempt_error, usage = s.usage,
+            request_id = s.request_id
+        WHERE generation_id = l.id AND number = l.attempts;
+    END IF;
+
+    IF s.status IS NOT NULL THEN
+        UPDATE generations
+        SET final_status = s.status, finished_at = clock_timestamp(), error = s.error,
+            outputs = s.outputs, warnings = s.warnings
+        WHERE id = l.id;
+    ELSE
+        INSERT INTO queue (id, lane, priority, owner, ready_at, attempts, spent, deadline,
+                           expires_at, parked_until)
+        VALUES (l.id, s.lane, l.priority, l.owner,
+                CASE WHEN s.to_back THEN clock_timestamp() ELSE l.ready_at END,
+                l.attempts, l.spent + s.counted::integer, l.deadline, l.deadline,
+                CASE WHEN s.delay > 0 THEN clock_timestamp() + make_interval(secs => s.delay) END);
+        PERFORM pg_notify('orchestrator_work', '');
+    END IF;
+END $$;
+
+-- Ends the leases whose tokens still hold. Returns the places, from 0, of the settlements that
+-- can never take effect. One that did so in a call whose answer was lost is not among them.
+CREATE FUNCTION settle(settlements json) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    batch settlement[] := ARRAY(
+        SELECT s FROM json_populate_recordset(NULL::settlement, settlements) s);
+    held record;
+    applied integer[] := '{}';
+    finished uuid[] := '{}';
+BEGIN
+    -- By provider and model, which is the order that every worker locks circuits in.
+    FOR held IN
+        WITH ended AS (
+            DELETE FROM leases l USING generate_subscripts(batch, 1) place
+            WHERE l.id = batch[place].id AND l.token = batch[place].token
+            RETURNING l, place)
+        SELECT * FROM ended ORDER BY (l).provider, (l).model, place
+    LOOP
+        PERFORM end_lease(held.l, batch[held.place]);
+        applied := applied || held.place;
+        IF batch[held.place].status IS NOT NULL THEN
+            finished := finished || (held.l).id;
+        END IF;
+    END LOOP;
+    PERFORM announce_finished(finished);
+    RETURN to_json(ARRAY(
+        SELECT place - 1 FROM generate_subscripts(batch, 1) place
+        WHERE place <> ALL (applied) AND NOT EXISTS (
+            SELECT FROM calls c
+            WHERE c.generation_id = batch[place].id AND c.token = batch[place].token
+              AND c.outcome = batch[place].outcome)));
+END $$;
+
+-- Extends leases, expired ones too: a lease is lost only when another takes it. Returns the
+-- places, from 0, of those that are lost.
+CREATE FUNCTION renew(ids uuid[], tokens uuid[]) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    -- A locked row is being ended. Waiting for it could deadlock with settle().
+    UPDATE leases SET expires_at = clock_timestamp() + duration WHERE id = ANY (ARRAY(
+        SELECT l.id FROM unnest(ids, tokens) held (id, token)
+        JOIN leases l ON l.id = held.id AND l.token = held.token
+        FOR UPDATE OF l SKIP LOCKED));
+    RETURN to_json(ARRAY(
+        SELECT place - 1 FROM unnest(ids, tokens) WITH ORDINALITY held (id, token, place)
+        WHERE NOT EXISTS (SELECT FROM leases l WHERE l.id = held.id AND l.token = held.token)));
+END $$;
+
+-- Gives expired leases a new token. After an outage their holders first get one lease period to
+-- renew: counted from PostgreSQL's start, and from `back_since`, when the taker got back in touch.
+CREATE FUNCTION take_expired(
+    new_token uuid, period interval, held uuid[], last_call timestamptz, back_since timestamptz
+) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    taken json[];
+BEGIN
+    -- A long gap between calls also shows a stall that broke no connection.
+    IF moment - last_call > greatest(period / 2, '1.2 s') THEN
+        back_since := moment;
+    END IF;
+    WITH changed AS (
+        UPDATE leases l SET token = new_token, duration = period, expires_at = moment + period
+        WHERE id = ANY (ARRAY(
+            SELECT id FROM leases
+            WHERE expires_at < moment AND id <> ALL (held)
+              AND greatest(pg_postmaster_start_time(), back_since) + duration < moment
+            LIMIT 1000 FOR UPDATE SKIP LOCKED))
+        RETURNING l)
+    SELECT coalesce(array_agg(lease_json(l)), '{}') INTO taken FROM changed;
+    RETURN json_build_object('leases', taken, 'at', moment, 'back_since', back_since);
+END $$;
+
+-- Fails queued jobs. The last attempt's code wins where it is the caller's to mend.
+CREATE FUNCTION fail_queued(ids uuid[], code text, message text) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    job queue;
+    last calls;
+    failed uuid[] := '{}';
+BEGIN
+    FOR job IN DELETE FROM queue WHERE id = ANY (ids) RETURNING * LOOP
+        SELECT * INTO last FROM calls WHERE generation_id = job.id AND number = job.attempts;
+        UPDATE generations
+        SET final_status = 'failed', finished_at = clock_timestamp(), error = jsonb_build_object(
+            'code', CASE WHEN last.error ->> 'code' = 'invalid_request' THEN 'invalid_request'
+                         WHEN code IS NOT NULL THEN code
+                         WHEN job.expires_at < job.deadline THEN 'queue_timeout'
+                         ELSE 'deadline_exceeded' END,
+            'message', concat(message, '; the last attempt was ' || (last.error ->> 'code') || ' at '
+                                       || last.provider || ': ' || (last.error ->> 'message')))
+        WHERE id = job.id;
+        failed := failed || job.id;
+    END LOOP;
+    PERFORM announce_finished(failed);
+    RETURN cardinality(failed);
+END $$;
+
+CREATE FUNCTION cancel(job uuid, of_owner text) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    l leases;
+BEGIN
+    -- The row may be on its way from one table to the other, so look until it is found.
+    WHILE EXISTS (SELECT FROM generations
+                  WHERE id = job AND owner = coalesce(of_owner, owner) AND final_status IS NULL)
+    LOOP
+        DELETE FROM queue WHERE id = job;
+        IF NOT FOUND THEN
+            DELETE FROM leases WHERE id = job RETURNING * INTO l;
+            CONTINUE WHEN NOT FOUND;
+            UPDATE calls
+            SET outcome = 'cancelled',
+                latency_ms = extract(epoch FROM clock_timestamp() - started_at) * 1000
+            WHERE generation_id = job AND number = l.attempts;
+            PERFORM pg_notify('orchestrator_cancel', job::text);
+        END IF;
+        UPDATE generations SET final_status = 'cancelled', finished_at = clock_timestamp()
+        WHERE id = job;
+        PERFORM announce_finished(ARRAY[job]);
+    END LOOP;
+    RETURN describe(job, of_owner);
+END $$;

@@ -1,0 +1,163 @@
+-- The tables. orchestrator/db/tables.py declares and explains them; a test keeps both equal.
+
+CREATE TABLE installation (
+    id boolean PRIMARY KEY DEFAULT true CONSTRAINT installation_one_row CHECK (id),
+    storage_url text NOT NULL
+);
+
+CREATE TABLE providers (
+    name text COLLATE "C" PRIMARY KEY,
+    config jsonb NOT NULL,
+    revision integer NOT NULL
+);
+
+CREATE TABLE snapshots (
+    id serial PRIMARY KEY,
+    digest bytea NOT NULL UNIQUE,
+    spec jsonb NOT NULL
+);
+
+CREATE TABLE routes (
+    name text COLLATE "C" PRIMARY KEY,
+    snapshot_id integer NOT NULL REFERENCES snapshots
+);
+
+CREATE TABLE owner_limits (
+    owner text COLLATE "C" PRIMARY KEY,
+    max_running integer
+);
+
+CREATE TABLE generations (
+    id uuid PRIMARY KEY,
+    snapshot_id integer NOT NULL,
+    route text COLLATE "C" NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    key text COLLATE "C",
+    fingerprint bytea,
+    priority text NOT NULL,
+    prompt text NOT NULL,
+    params jsonb NOT NULL,
+    inputs jsonb NOT NULL,
+    mask jsonb,
+    metadata jsonb NOT NULL,
+    created_at timestamptz NOT NULL,
+    final_status text CONSTRAINT generations_final_status
+        CHECK (final_status IN ('succeeded', 'failed', 'cancelled')),
+    finished_at timestamptz,
+    error jsonb,
+    warnings jsonb,
+    outputs jsonb
+) WITH (fillfactor = 85);
+CREATE INDEX generations_by_owner ON generations (owner, id);
+CREATE UNIQUE INDEX generations_by_key ON generations (owner, key) WHERE key IS NOT NULL;
+CREATE INDEX generations_unsuccessful ON generations (final_status, id)
+    WHERE final_status IN ('failed', 'cancelled');
+
+CREATE TABLE calls (
+    generation_id uuid NOT NULL,
+    number integer NOT NULL,
+    token uuid NOT NULL,
+    worker text NOT NULL,
+    provider text COLLATE "C" NOT NULL,
+    model text COLLATE "C" NOT NULL,
+    reason text NOT NULL,
+    started_at timestamptz NOT NULL,
+    outcome text NOT NULL DEFAULT 'running',
+    counted boolean NOT NULL DEFAULT true,
+    repeats integer NOT NULL DEFAULT 1,
+    billed text NOT NULL DEFAULT 'maybe',
+    cost numeric,
+    latency_ms bigint,
+    error jsonb,
+    usage jsonb,
+    request_id text,
+    PRIMARY KEY (generation_id, number)
+) WITH (fillfactor = 85);
+
+CREATE TABLE queue (
+    id uuid PRIMARY KEY,
+    lane text COLLATE "C" NOT NULL,
+    priority smallint NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    ready_at timestamptz NOT NULL,
+    attempts integer NOT NULL,
+    spent integer NOT NULL,
+    deadline timestamptz NOT NULL,
+    expires_at timestamptz NOT NULL,
+    parked_until timestamptz
+);
+CREATE INDEX queue_ready ON queue (lane, priority, owner, ready_at, id) WHERE parked_until IS NULL;
+CREATE INDEX queue_parked ON queue (parked_until) WHERE parked_until IS NOT NULL;
+CREATE INDEX queue_expiry ON queue (expires_at);
+
+CREATE TABLE leases (
+    id uuid PRIMARY KEY,
+    lane text COLLATE "C" NOT NULL,
+    priority smallint NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    ready_at timestamptz NOT NULL,
+    attempts integer NOT NULL,
+    spent integer NOT NULL,
+    deadline timestamptz NOT NULL,
+    token uuid NOT NULL,
+    member integer NOT NULL,
+    provider text COLLATE "C" NOT NULL,
+    model text COLLATE "C" NOT NULL,
+    key_id text COLLATE "C" NOT NULL,
+    probe boolean NOT NULL,
+    started_at timestamptz NOT NULL,
+    duration interval NOT NULL,
+    expires_at timestamptz NOT NULL
+) WITH (fillfactor = 70);
+CREATE INDEX leases_by_owner ON leases (owner);
+CREATE INDEX leases_by_provider ON leases (provider);
+
+CREATE TABLE turns (
+    lane text COLLATE "C" NOT NULL,
+    priority smallint NOT NULL,
+    overflow boolean NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    PRIMARY KEY (lane, priority, overflow)
+);
+
+CREATE TABLE call_counts (
+    provider text COLLATE "C" NOT NULL,
+    second timestamptz NOT NULL,
+    calls integer NOT NULL,
+    PRIMARY KEY (provider, second)
+);
+
+CREATE TABLE circuits (
+    provider text COLLATE "C" NOT NULL,
+    model text COLLATE "C" NOT NULL,
+    key_id text COLLATE "C" NOT NULL,
+    changed_at timestamptz NOT NULL DEFAULT '-infinity',
+    probe_at timestamptz,
+    cooldown interval,
+    recent uuid[] NOT NULL DEFAULT '{}',
+    paused_at timestamptz,
+    paused_until timestamptz,
+    error jsonb,
+    PRIMARY KEY (provider, model, key_id)
+);
+
+CREATE TABLE workers (
+    name text COLLATE "C" PRIMARY KEY,
+    routes text[],
+    keys jsonb NOT NULL,
+    concurrency integer NOT NULL,
+    running integer NOT NULL,
+    stopped boolean NOT NULL,
+    seen_at timestamptz NOT NULL
+);
+
+-- Every job passes through these two, so they are vacuumed early and at full speed. Truncation
+-- would take a lock that stalls claims.
+ALTER TABLE queue SET (
+    vacuum_truncate = off, vacuum_index_cleanup = on, autovacuum_vacuum_cost_delay = 0,
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000
+);
+ALTER TABLE leases SET (
+    vacuum_truncate = off, vacuum_index_cleanup = on, autovacuum_vacuum_cost_delay = 0,
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000
+);

@@ -1,0 +1,90 @@
+"""What a worker writes for jobs. The functions are in migrations/sql."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from orchestrator.db.jobs import id_array
+from orchestrator.db.query import Query, dump, first_json
+from orchestrator.domain.generation import Record
+from orchestrator.domain.lease import Lease, Settlement
+from orchestrator.routing.selection import Offer
+
+
+@dataclass(frozen=True)
+class Claim:
+    worker: str
+    token: str
+    period: timedelta
+    slots: int
+    offers: Mapping[str, list[Offer]]
+    only_job: str | None
+    # The last claim with this token got no answer, and may have committed.
+    repeated: bool
+
+
+class Claimed(Record):
+    leases: list[Lease]
+    lanes: list[str]
+    any_parked: bool
+
+
+class Taken(Record):
+    leases: list[Lease]
+    # The database's own timestamps, to hand back with the next call.
+    at: str
+    back_since: str | None
+
+
+def claim(request: Claim) -> Query[Claimed]:
+    sql = """SELECT orchestrator.claim(%(worker)s, %(token)s, %(period)s, %(slots)s, %(offers)s,
+                                       %(only_job)s, %(repeated)s)::text"""
+    params = vars(request) | {"offers": dump(request.offers)}
+    return Query(sql, lambda rows: Claimed.model_validate_json(rows[0]), params)
+
+
+def load_work(ids: Collection[str], token: str) -> Query[dict[str, str]]:
+    """Each held job's request, as JSON that its own run parses.
+
+    It is not part of the claim, where a large answer to a frozen worker would hold the lock.
+    """
+    sql = """
+        SELECT (SELECT id::text || json_build_object('owner', owner, 'prompt', prompt,
+                                   'params', params, 'inputs', inputs, 'mask', mask)::text
+                FROM orchestrator.generations g WHERE g.id = wanted)
+        FROM unnest(%(ids)s::uuid[]) wanted
+        WHERE (SELECT token FROM orchestrator.leases l WHERE l.id = wanted) = %(token)s"""
+    params = {"ids": id_array(ids), "token": token}
+    return Query(sql, lambda rows: {row[:36]: row[36:] for row in rows}, params)
+
+
+def settle(settlements: Sequence[Settlement]) -> Query[list[int]]:
+    """Gives the indexes of the settlements that can never take effect."""
+    return Query(
+        "SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": dump(settlements)}
+    )
+
+
+def renew(leases: Sequence[Lease]) -> Query[list[int]]:
+    """Gives the indexes of the leases that are lost."""
+    params = {
+        "ids": id_array([lease.id for lease in leases]),
+        "tokens": id_array([lease.token for lease in leases]),
+    }
+    return Query("SELECT orchestrator.renew(%(ids)s, %(tokens)s)::text", first_json, params)
+
+
+def take_expired(
+    token: str, period: timedelta, held: Collection[str], last: Taken | None, reconnected: bool
+) -> Query[Taken]:
+    sql = """SELECT orchestrator.take_expired(%(token)s, %(period)s, %(held)s, %(last_call)s,
+                 CASE WHEN %(reconnected)s THEN now() ELSE %(back_since)s END)::text"""
+    params = {
+        "token": token,
+        "period": period,
+        "held": id_array(held),
+        "last_call": last and last.at,
+        "back_since": last and last.back_since,
+        "reconnected": reconnected,
+    }
+    return Query(sql, lambda rows: Taken.model_validate_json(rows[0]), params)

@@ -1,0 +1,1 @@
+"""Object stores, and the images that go into them."""

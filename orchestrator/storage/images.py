@@ -1,0 +1,99 @@
+"""Checks images, and makes their thumbnails."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyvips
+
+from orchestrator.domain.generation import ImageInfo
+from orchestrator.domain.request import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+
+THUMBNAIL_EDGE = 256
+# libvips reads many more formats. Only these four ever reach it.
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/webp": rb"RIFF....WEBP",
+    "image/gif": rb"GIF8[79]a",
+}
+_QUARTER_TURNS = range(5, 9)  # Values of the EXIF orientation.
+
+
+class BadImage(ValueError):
+    """The message completes the sentence "The image ..."."""
+
+
+def identify(data: bytes) -> ImageInfo:
+    """Read the header alone, and refuse what would be too large to decode."""
+    if len(data) > MAX_IMAGE_BYTES:
+        raise BadImage(f"is larger than {MAX_IMAGE_BYTES // 1_000_000} MB")
+    mime_type = next((m for m, start in _SIGNATURES.items() if re.match(start, data, re.S)), None)
+    if mime_type is None:
+        raise BadImage("is not a PNG, JPEG, WebP or GIF")
+    with _decoding():
+        header = pyvips.Image.new_from_buffer(data, "", access="sequential")
+    width, height = header.width, header.height
+    if width * height > MAX_IMAGE_PIXELS:
+        raise BadImage(f"is {width}x{height}, over {MAX_IMAGE_PIXELS // 1_000_000} megapixels")
+    if header.get_typeof("orientation") and header.get("orientation") in _QUARTER_TURNS:
+        width, height = height, width
+    return ImageInfo(
+        mime_type=mime_type,
+        width=width,
+        height=height,
+        size_bytes=len(data),
+        sha256=hashlib.sha256(data).hexdigest(),
+    )
+
+
+def decode(data: bytes) -> tuple[ImageInfo, bytes]:
+    """Prove that the image decodes. Returns what it is, and its WebP thumbnail."""
+    info = identify(data)
+    with _decoding():
+        small = pyvips.Image.thumbnail_buffer(
+            data, THUMBNAIL_EDGE, size="down", option_string="fail_on=error"
+        ).copy_memory()
+        # Metadata is dropped: it may hold a location or a prompt.
+        return info, _as_srgb(small).webpsave_buffer(Q=80, effort=1, keep=0)
+
+
+def plain_mask(data: bytes, image: ImageInfo) -> bytes:
+    """The mask as a black and white PNG, where white is the area of `image` to edit."""
+    info = identify(data)
+    if (info.width, info.height) != (image.width, image.height):
+        raise BadImage(
+            f"is {info.width}x{info.height}, but the first input is {image.width}x{image.height}"
+        )
+    with _decoding():
+        mask = _as_srgb(pyvips.Image.new_from_buffer(data, "", fail_on="error").autorot())
+        if mask.hasalpha() and mask[3].min() < 128:
+            mask = mask.flatten()
+            # Other tools edit what is transparent. Read by our rule, such a mask is inside out.
+            if ((mask[0] - mask[2]).abs() > 16).bandor().avg() > 8:
+                raise BadImage(
+                    "has colours and transparency; paint the area to edit white on black"
+                )
+        white = mask[:3].colourspace("b-w") >= 128
+        if white.max() == 0:
+            raise BadImage("has no white; paint the area to edit white on black")
+        return bytes(white.pngsave_buffer(bitdepth=1, keep=0))
+
+
+def _as_srgb(image: Any) -> Any:
+    if image.get_typeof("icc-profile-data"):
+        try:
+            return image.icc_transform("srgb", depth=8)
+        except pyvips.Error:
+            pass  # Browsers too show an image with a broken profile as if it had none.
+    return image.colourspace("srgb")
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except pyvips.Error as error:
+        raise BadImage("is damaged or cut short") from error

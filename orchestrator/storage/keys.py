@@ -1,0 +1,25 @@
+"""Where a job's objects live. No part of a key is text that a user chose."""
+
+import hashlib
+
+EXTENSIONS = {"image/png": "png", "image/jpeg": "jpg", "image/webp": "webp", "image/gif": "gif"}
+
+
+def input_key(owner: str, job_id: str, number: int, mime_type: str) -> str:
+    return f"inputs/{_folder(owner, job_id)}/{number}.{EXTENSIONS[mime_type]}"
+
+
+def mask_key(owner: str, job_id: str) -> str:
+    return f"inputs/{_folder(owner, job_id)}/mask.png"
+
+
+def output_keys(
+    owner: str, job_id: str, token: str, attempt: int, number: int, mime_type: str
+) -> tuple[str, str]:
+    """The original's key and the thumbnail's. The token keeps a stale worker off the winner's."""
+    stem = f"outputs/{_folder(owner, job_id)}/{token}/{attempt}-{number}"
+    return f"{stem}.{EXTENSIONS[mime_type]}", f"{stem}.thumb.webp"
+
+
+def _folder(owner: str, job_id: str) -> str:
+    return f"{hashlib.sha256(owner.encode()).hexdigest()[:32]}/{job_id}"
