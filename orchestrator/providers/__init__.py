@@ -1,0 +1,1 @@
+"""One adapter for each protocol, and the HTTP that they share."""

@@ -1,0 +1,1 @@
+"""The claim loop, one job's run, and the upkeep duties."""

@@ -1,0 +1,78 @@
+"""Claims as many jobs as the worker can start now."""
+
+import asyncio
+import time
+from uuid import uuid4
+
+from orchestrator.db import leases
+from orchestrator.db.link import Link
+from orchestrator.providers.provider import Provider
+from orchestrator.worker.jobs import Jobs
+from orchestrator.worker.objects import Objects
+from orchestrator.worker.options import Options
+from orchestrator.worker.view import View
+
+# The answer must fit in a socket's buffer, or a frozen worker would hold the claim's lock.
+MAX_BATCH = 128
+IDLE_POLL = 1.0
+# A limit, a pause or a back-off ends with no notification.
+BLOCKED_POLL = 0.1
+SLOW_CLAIM = 0.02
+
+
+class Claimer:
+    def __init__(
+        self, name: str, options: Options, link: Link, view: View, jobs: Jobs, objects: Objects
+    ) -> None:
+        self.last_claimed: str | None = None
+        self._name = name
+        self._options = options
+        self._link = link
+        self._view = view
+        self._jobs = jobs
+        self._objects = objects
+        self._lanes: set[str] = set()
+        self._unanswered: str | None = None
+        self._providers: dict[str, Provider] = {}
+
+    async def claim(self, only_job: str | None = None, most: int = MAX_BATCH) -> float:
+        """Start what can be started. Returns the seconds until it is worth trying again."""
+        await self._objects.prove_writable()
+        slots = min(most, self._options.concurrency - len(self._jobs))
+        if slots <= 0 or not self._objects.writable:
+            return BLOCKED_POLL
+
+        offered = self._lanes | self._view.first_lanes()
+        started = time.monotonic()
+        claimed = await self._send(offered, slots, only_job)
+        took = time.monotonic() - started
+        if claimed.leases:
+            self._jobs.start(claimed.leases, self._providers)
+            self.last_claimed = claimed.leases[-1].id
+        await self._view.learn(claimed.lanes)
+        self._lanes = set(claimed.lanes)
+
+        if len(claimed.leases) >= slots or not self._lanes <= offered:
+            return 0
+        if not claimed.leases and took > SLOW_CLAIM:
+            await asyncio.sleep(min(took * 3, IDLE_POLL))  # Other workers need the lock too.
+        blocked = any(map(self._view.offers, self._lanes))
+        return BLOCKED_POLL if blocked or claimed.any_parked else IDLE_POLL
+
+    async def _send(self, lanes: set[str], slots: int, only_job: str | None) -> leases.Claimed:
+        repeated = self._unanswered is not None
+        self._unanswered = self._unanswered or str(uuid4())
+        # Kept with the offers, so that a lease finds its provider even if it is removed meanwhile.
+        self._providers = (self._providers if repeated else {}) | self._view.providers
+        request = leases.Claim(
+            worker=self._name,
+            token=self._unanswered,
+            period=self._options.period,
+            slots=slots,
+            offers={lane: offers for lane in lanes if (offers := self._view.offers(lane))},
+            only_job=only_job,
+            repeated=repeated,
+        )
+        claimed = await self._link.run(leases.claim(request))
+        self._unanswered = None
+        return claimed

@@ -1,0 +1,69 @@
+"""The jobs that a worker holds."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+
+from orchestrator.db import leases
+from orchestrator.db.link import Link
+from orchestrator.domain.lease import Lease
+from orchestrator.providers.provider import Provider
+from orchestrator.worker.objects import Objects
+from orchestrator.worker.patience import Trouble, log
+from orchestrator.worker.run import Run
+from orchestrator.worker.settler import Settler
+from orchestrator.worker.view import View
+
+
+class Jobs:
+    def __init__(
+        self, link: Link, view: View, objects: Objects, settler: Settler, wake: asyncio.Event
+    ) -> None:
+        self.runs: dict[Run, asyncio.Task[None]] = {}
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._link = link
+        self._view = view
+        self._objects = objects
+        self._settler = settler
+        self._wake = wake
+        self._loading: set[asyncio.Task[dict[str, str]]] = set()
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def start(self, claimed: list[Lease], providers: Mapping[str, Provider]) -> None:
+        batch = asyncio.create_task(self._load(claimed))
+        self._loading.add(batch)
+        batch.add_done_callback(self._loading.discard)
+        self.idle.clear()
+        for lease in claimed:
+            run = Run(lease, providers[lease.provider], self._view, self._objects, self._settler)
+            self.runs[run] = asyncio.create_task(run.run(batch))
+            self.runs[run].add_done_callback(partial(self._ended, run))
+
+    def lose(self, job_id: str) -> None:
+        for run in self.runs:
+            if run.lease.id == job_id:
+                run.lose()
+
+    def tasks(self) -> list[asyncio.Task[object]]:
+        return [*self.runs.values(), *self._loading]
+
+    async def _load(self, claimed: list[Lease]) -> dict[str, str]:
+        query = leases.load_work([lease.id for lease in claimed], claimed[0].token)
+        trouble = Trouble("loading jobs")
+        while True:
+            try:
+                return await self._link.run(query)
+            except Exception as error:
+                await trouble.pause_after(error)
+
+    def _ended(self, run: Run, task: asyncio.Task[None]) -> None:
+        del self.runs[run]
+        if not task.cancelled() and (error := task.exception()):
+            # Its lease is no longer renewed, so the job will be reclaimed.
+            log.error("a run broke", extra={"job_id": run.lease.id}, exc_info=error)
+        if not self.runs:
+            self.idle.set()
+        self._wake.set()

@@ -1,0 +1,59 @@
+"""Turns the result of an attempt into what is written for it."""
+
+from decimal import Decimal
+
+from orchestrator.domain.failure import Failure
+from orchestrator.domain.generation import Error, Output
+from orchestrator.domain.lease import Lease, Settlement
+from orchestrator.providers.adapter import Answer, Call
+from orchestrator.routing import failover
+from orchestrator.routing.fleet import Fleet
+from orchestrator.routing.snapshot import Snapshot
+
+
+def succeeded(lease: Lease, call: Call, answer: Answer, images: list[Output]) -> Settlement:
+    outputs = images + [Output(kind="text", text=text) for text in answer.texts]
+    delivered = len(answer.images) + len(answer.texts)
+    return Settlement(
+        id=lease.id,
+        token=lease.token,
+        outcome="succeeded",
+        billed="yes",
+        cost=None if call.member.cost is None else call.member.cost * delivered,
+        usage=answer.usage,
+        request_id=answer.request_id,
+        status="succeeded",
+        outputs=outputs,
+        warnings=list(dict.fromkeys(answer.warnings + _substitutions(call, outputs))),
+    )
+
+
+def failed(lease: Lease, failure: Failure, snapshot: Snapshot, fleet: Fleet) -> Settlement:
+    settlement = Settlement(
+        id=lease.id,
+        token=lease.token,
+        outcome="unknown" if failure.lost else "failed",
+        billed=failure.billed,
+        cost=Decimal(0) if failure.billed == "no" else None,
+        attempt_error=Error(code=failure.code, message=failure.message),
+        counted=failover.spends_attempt(lease, failure),
+        wait=failure.wait,
+        request_id=failure.request_id,
+    )
+    step = failover.next_step(lease, failure, snapshot, fleet)
+    if isinstance(step, Error):
+        settlement.status, settlement.error = "failed", step
+    else:
+        settlement.lane = str(step.lane)
+        settlement.delay, settlement.to_back = step.delay, step.to_back
+    return settlement
+
+
+def _substitutions(call: Call, outputs: list[Output]) -> list[str]:
+    warnings = []
+    if len(outputs) < call.n:
+        warnings.append(f"asked for {call.n} outputs and got {len(outputs)}")
+    if asked := call.params.get("size"):
+        sizes = (f"{output.width}x{output.height}" for output in outputs if output.width)
+        warnings += [f"asked for {asked} and got {size}" for size in sizes if size != asked]
+    return warnings

@@ -1,0 +1,103 @@
+"""Puts a worker's parts together for one run, and takes them apart again."""
+
+import asyncio
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+
+from orchestrator.db.link import Link
+from orchestrator.domain.errors import DatabaseError
+from orchestrator.providers.http import Http
+from orchestrator.storage.store import Store
+from orchestrator.worker.claimer import Claimer
+from orchestrator.worker.jobs import Jobs
+from orchestrator.worker.objects import Objects
+from orchestrator.worker.options import Options
+from orchestrator.worker.patience import keep_doing, log, wait_for
+from orchestrator.worker.settler import Settler
+from orchestrator.worker.upkeep.check_in import CheckIn
+from orchestrator.worker.upkeep.expire import Expire
+from orchestrator.worker.upkeep.listen import Listen
+from orchestrator.worker.upkeep.reclaim import Reclaim
+from orchestrator.worker.upkeep.renew import Renew
+from orchestrator.worker.upkeep.tidy import Tidy
+from orchestrator.worker.view import View
+
+# After the grace period, the time left for results that have arrived to be written.
+LAST_WRITES = 5.0
+
+
+class Runtime:
+    def __init__(self, conninfo: str, store: Store, options: Options) -> None:
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+        self.wake = asyncio.Event()
+        self._options = options
+        self._http = Http()
+        self._duties: list[asyncio.Task[object]] = []
+        self._links: list[Link] = []
+
+        def link(timeout: float) -> Link:
+            self._links.append(Link(conninfo, timeout))
+            return self._links[-1]
+
+        # Nothing slow shares a connection with anything that must be prompt.
+        claims, results, chores, notifications = link(30), link(30), link(120), link(10)
+        renewals = link(max(options.lease / 3, 2))
+        self.watch = link(10)
+
+        self.objects = Objects(store)
+        self.view = View(self.watch, self._http, options.routes)
+        settler = Settler(results)
+        self.jobs = Jobs(claims, self.view, self.objects, settler, self.wake)
+        self.claimer = Claimer(self.name, options, claims, self.view, self.jobs, self.objects)
+        self.check_in = CheckIn(
+            self.name, options.concurrency, self.watch, self.view, self.jobs, self.wake
+        )
+        self.reclaim = Reclaim(self.watch, self.view, self.jobs, settler, options)
+        self._steps = {
+            "recording results": settler.write_next,
+            "renewing leases": Renew(renewals, self.jobs, options.lease).step,
+            "listening": Listen(notifications, self.jobs, self.wake, self.check_in.outdated).step,
+            "checking in": self.check_in.step,
+            "reclaiming leases": self.reclaim.step,
+            "expiring jobs": Expire(chores, self.view).step,
+            "tidying": Tidy(chores, settler).step,
+        }
+
+    def start_duties(self) -> None:
+        self._duties = [asyncio.create_task(keep_doing(*duty)) for duty in self._steps.items()]
+
+    async def finish_jobs(self, hurry: asyncio.Event) -> None:
+        """Wait for the jobs in flight, until the grace period ends or `hurry` is set."""
+        if not self.jobs:
+            return
+        log.info("finishing the jobs in flight", extra={"running": len(self.jobs)})
+        waits = [asyncio.create_task(event.wait()) for event in (self.jobs.idle, hurry)]
+        try:
+            await asyncio.wait(waits, timeout=self._options.grace, return_when="FIRST_COMPLETED")
+        finally:
+            await _cancel(waits)
+
+    async def close(self) -> None:
+        for run in self.jobs.runs:
+            run.interrupt()
+        await wait_for(self.jobs.idle, LAST_WRITES)
+        for link in self._links:
+            link.hang_up()
+        await _cancel([*self.jobs.tasks(), *self._duties])
+        await self.watch.close()
+        with suppress(DatabaseError, TimeoutError):
+            async with asyncio.timeout(2):
+                await self.check_in.advertise(stopped=True)
+        for link in self._links:
+            await link.close()
+        await self._http.close()
+        self.objects.close()
+
+
+async def _cancel(tasks: Iterable[asyncio.Task[object]]) -> None:
+    # Repeated, because psycopg turns a cancellation into an error when its connection is dead.
+    while pending := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(pending, timeout=0.05)

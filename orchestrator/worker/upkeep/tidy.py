@@ -1,0 +1,31 @@
+"""Keeps the tables that claims read small."""
+
+import asyncio
+import time
+
+from orchestrator.db import upkeep
+from orchestrator.db.link import Link
+from orchestrator.worker.settler import Settler
+
+# Autovacuum comes by once a minute, in which a busy fleet leaves enough dead rows to slow claims.
+VACUUM_AFTER_JOBS = 5000
+FORGET_EVERY = 60.0
+
+
+class Tidy:
+    def __init__(self, link: Link, settler: Settler) -> None:
+        self._link = link
+        self._settler = settler
+        self._vacuumed_at_count = 0
+        self._forgot_at = time.monotonic()
+
+    async def step(self) -> None:
+        started = time.monotonic()
+        if self._settler.count - self._vacuumed_at_count >= VACUUM_AFTER_JOBS:
+            self._vacuumed_at_count = self._settler.count
+            await self._link.run(upkeep.vacuum())
+        if started - self._forgot_at > FORGET_EVERY:
+            self._forgot_at = started
+            await self._link.run(upkeep.forget_stale_rows())
+        # The longer a vacuum of a large queue takes, the less often it runs.
+        await asyncio.sleep(1 + 20 * (time.monotonic() - started))

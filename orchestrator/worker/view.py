@@ -1,0 +1,103 @@
+"""A worker's picture of the fleet, and its own part in it."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+
+from orchestrator.db import fleet as fleet_queries
+from orchestrator.db.link import Link
+from orchestrator.providers import secrets
+from orchestrator.providers.http import Http
+from orchestrator.providers.kinds import ADAPTERS
+from orchestrator.providers.provider import Provider
+from orchestrator.routing import selection
+from orchestrator.routing.fleet import Advert, Fleet, LiveProvider, Outage
+from orchestrator.routing.lane import NEW, Lane
+from orchestrator.routing.snapshot import Snapshot
+from orchestrator.worker.patience import log
+
+
+class View:
+    """It may lag a moment. The claim checks breakers, limits and provider entries again."""
+
+    def __init__(self, link: Link, http: Http, routes: list[str] | None) -> None:
+        self.fleet = Fleet(routes={}, providers={}, breakers=[], adverts=[])
+        self.advert = Advert(routes=routes, keys={})
+        # The providers that this worker can call.
+        self.providers: dict[str, Provider] = {}
+        self._link = link
+        self._http = http
+        self._snapshots: dict[int, Snapshot] = {}
+        self._built_from: dict[str, tuple[int, str]] = {}
+        self._problems: dict[str, str] = {}
+        self._offers: dict[str, list[selection.Offer]] = {}
+        self._refreshing = asyncio.Lock()
+
+    async def refresh(self, lanes: Collection[str] = ()) -> None:
+        async with self._refreshing:
+            # Snapshots first: one that is newer than the fleet would seem to lack its providers.
+            snapshots = await self._fetch({Lane.parse(lane).snapshot_id for lane in lanes})
+            fleet = await self._link.run(fleet_queries.read())
+            snapshots |= await self._fetch(set(fleet.routes.values()) - snapshots.keys())
+            self._snapshots |= snapshots
+            self._take_up(fleet.providers)
+            self.fleet = fleet.model_copy(update={"adverts": [self.advert, *fleet.adverts]})
+            self._offers = {}
+
+    async def learn(self, lanes: Collection[str]) -> None:
+        """Load the snapshots behind these lanes, where they are new."""
+        if any(Lane.parse(lane).snapshot_id not in self._snapshots for lane in lanes):
+            await self.refresh(lanes)
+
+    def snapshot(self, lane: str) -> Snapshot:
+        return self._snapshots[Lane.parse(lane).snapshot_id]
+
+    def serves(self, lane: str) -> bool:
+        return self.advert.serves(self.snapshot(lane).route)
+
+    def first_lanes(self) -> set[str]:
+        """Where most jobs start. Offering to these unasked saves an idle worker a round trip."""
+        return {
+            str(Lane(snapshot_id, NEW * len(self._snapshots[snapshot_id].members)))
+            for snapshot_id in self.fleet.routes.values()
+        }
+
+    def offers(self, lane: str) -> list[selection.Offer]:
+        if lane not in self._offers:
+            keys = self.advert.keys if self.serves(lane) else {}
+            self._offers[lane] = selection.offers(
+                Lane.parse(lane), self.snapshot(lane), self.fleet, keys
+            )
+        return self._offers[lane]
+
+    def outages(self, lane: str) -> list[Outage]:
+        return self.fleet.outages(Lane.parse(lane), self.snapshot(lane))
+
+    async def _fetch(self, ids: set[int]) -> dict[int, Snapshot]:
+        missing = ids - self._snapshots.keys()
+        return await self._link.run(fleet_queries.snapshots(missing)) if missing else {}
+
+    def _take_up(self, entries: dict[str, LiveProvider]) -> None:
+        providers, built_from = {}, {}
+        for name, entry in entries.items():
+            with suppress(secrets.MissingKey):
+                key = self._key(name, entry)
+                built_from[name] = (entry.revision, secrets.key_id(name, key))
+                unchanged = built_from[name] == self._built_from.get(name)
+                providers[name] = (
+                    self.providers[name] if unchanged else Provider(entry.config, key, self._http)
+                )
+        self.providers, self._built_from = providers, built_from
+        keys = {name: key_id for name, (_, key_id) in built_from.items()}
+        self.advert = Advert(routes=self.advert.routes, keys=keys)
+
+    def _key(self, name: str, entry: LiveProvider) -> str | None:
+        try:
+            if entry.config["kind"] not in ADAPTERS:
+                raise secrets.MissingKey(f"this worker has no kind {entry.config['kind']!r}")
+            return secrets.read_key(entry.config)
+        except secrets.MissingKey as problem:
+            if self._problems.get(name) != str(problem):
+                self._problems[name] = str(problem)
+                log.warning("cannot call a provider", extra={"provider": name, "why": str(problem)})
+            raise

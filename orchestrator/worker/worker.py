@@ -1,0 +1,192 @@
+"""The worker, as Python code runs it."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import uvloop
+
+from orchestrator.db import fleet, jobs
+from orchestrator.db.pool import Pool
+from orchestrator.domain.errors import ConfigError, DatabaseError, StorageError, unknown_name
+from orchestrator.domain.generation import Generation
+from orchestrator.domain.ids import checked_id, not_found
+from orchestrator.settings import Settings
+from orchestrator.storage.location import open_store
+from orchestrator.worker import endings
+from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, Options
+from orchestrator.worker.patience import Trouble, log, wait_for
+from orchestrator.worker.runtime import Runtime
+
+T = TypeVar("T")
+ENDING_POLL = 0.1
+
+
+class Worker:
+    """Claims and runs jobs. Without arguments, its settings come from the environment.
+
+    `grace` is how many seconds a stop waits for calls in flight; None waits for all of them.
+    """
+
+    def __init__(
+        self,
+        database_url: str | None = None,
+        storage_url: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        lease: float = DEFAULT_LEASE,
+        grace: float | None = None,
+        routes: Sequence[str] | None = None,
+    ) -> None:
+        names = [routes] if isinstance(routes, str) else list(routes or [])
+        self._options = Options(concurrency, lease, grace, names or None)
+        self._settings = Settings.load(database_url, storage_url, home)
+        self._stops = 0
+        self._on_stop: Callable[[], object] | None = None
+
+    def run(self, *, drain: bool = False) -> None:
+        """Work until `stop`, SIGTERM or SIGINT; with `drain`, until no job is left.
+
+        Raises `Stalled` where a drain is left with jobs that wait on a person.
+        """
+        self._block(self.run_async(drain=drain), handle_signals=True)
+
+    def process_one(self, job_id: str | None = None) -> Generation | None:
+        """Take that job, or the next ready one, through its failovers to its end.
+
+        Returns it still queued if all of its members are down, and None if no job was ready.
+        """
+        return self._block(self.process_one_async(job_id), handle_signals=False)
+
+    def stop(self) -> None:
+        """Stop claiming, from any thread. A second call gives up the calls in flight too."""
+        self._stops += 1
+        if on_stop := self._on_stop:
+            with suppress(RuntimeError):  # The run has just ended, and its loop with it.
+                on_stop()
+
+    async def run_async(self, *, drain: bool = False) -> None:
+        since = time.monotonic()
+        async with self._running(visible=True, patient=not drain) as runtime:
+
+            async def step() -> float | None:
+                pause = await runtime.claimer.claim()
+                if not drain or not pause or runtime.jobs:
+                    return pause
+                return None if await endings.is_drained(runtime, since) else ENDING_POLL
+
+            log.info("started", extra={"worker": runtime.name})
+            await self._repeat(runtime, step)
+        log.info("stopped", extra={"worker": runtime.name})
+
+    async def process_one_async(self, job_id: str | None = None) -> Generation | None:
+        job_id = None if job_id is None else checked_id(job_id)
+        async with self._running(visible=False, patient=False) as runtime:
+            job_id = job_id or await _claim_any(runtime)
+            if job_id is None:
+                return None
+            await self._repeat(runtime, partial(_advance, runtime, job_id))
+            await runtime.jobs.idle.wait()
+            for job in await runtime.watch.run(jobs.get([job_id], None)):
+                return job
+        raise not_found(job_id)
+
+    async def _repeat(self, runtime: Runtime, step: Callable[[], Awaitable[float | None]]) -> None:
+        """Run a step, and pause as long as it says, until it says None or the worker is stopped."""
+        trouble = Trouble("claiming")
+        while not self._stops:
+            runtime.wake.clear()
+            try:
+                pause = await step()
+            except (DatabaseError, StorageError) as error:
+                await trouble.pause_after(error)
+                continue
+            trouble.over()
+            if pause is None:
+                return
+            if pause:
+                await wait_for(runtime.wake, pause)
+
+    @asynccontextmanager
+    async def _running(self, *, visible: bool, patient: bool) -> AsyncIterator[Runtime]:
+        """A patient worker waits for the database and the store. Another raises at once."""
+        conninfo = await asyncio.to_thread(self._settings.start_database)
+        store = await asyncio.to_thread(open_store, self._settings.storage_url)
+        runtime = Runtime(conninfo, store, self._options)
+        hurry = asyncio.Event()
+
+        def on_stop() -> None:
+            runtime.wake.set()
+            if self._stops > 1:
+                hurry.set()
+
+        self._on_stop = partial(asyncio.get_running_loop().call_soon_threadsafe, on_stop)
+        try:
+            prepare = partial(self._prepare, runtime, conninfo, visible)
+            await (self._repeat(runtime, prepare) if patient else prepare())
+            runtime.start_duties()
+            yield runtime
+            await runtime.finish_jobs(hurry)
+        finally:
+            await runtime.close()
+            self._stops, self._on_stop = 0, None
+
+    async def _prepare(self, runtime: Runtime, conninfo: str, visible: bool) -> None:
+        with closing(Pool(lambda: conninfo)) as pool:
+            await asyncio.to_thread(self._settings.verify, pool)
+        await runtime.objects.prove_writable()
+        await runtime.view.refresh()
+        await _check_routes(runtime, self._options.routes or [])
+        runtime.check_in.visible = visible
+        await runtime.check_in.advertise(stopped=False)
+
+    def _block(self, work: Coroutine[Any, Any, T], *, handle_signals: bool) -> T:
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            if not handle_signals or threading.current_thread() is not threading.main_thread():
+                return runner.run(work)
+            before = {
+                number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)
+            }
+            try:
+                for number in before:
+                    signal.signal(number, lambda *_: self.stop())
+                return runner.run(work)
+            finally:
+                for number, handler in before.items():
+                    signal.signal(number, handler)
+
+
+async def _check_routes(runtime: Runtime, names: list[str]) -> None:
+    """Refuse a misspelt route. A removed one is fine: its old jobs may still need a worker."""
+    known = await runtime.watch.run(fleet.route_names()) if names else []
+    for name in names:
+        if known and name not in known:
+            raise ConfigError(unknown_name("route", name, known))
+
+
+async def _claim_any(runtime: Runtime) -> str | None:
+    await runtime.reclaim.reclaim()
+    while await runtime.claimer.claim(most=1) == 0 and not runtime.claimer.last_claimed:
+        pass
+    return runtime.claimer.last_claimed
+
+
+async def _advance(runtime: Runtime, job_id: str) -> float | None:
+    """One step of carrying a single job to its end, wherever it runs."""
+    if runtime.jobs:
+        return ENDING_POLL
+    if not await runtime.watch.run(jobs.unfinished([job_id], None)):
+        return None
+    pause = await runtime.claimer.claim(job_id, most=1)
+    if pause and not runtime.jobs and (place := await runtime.watch.run(jobs.place(job_id))):
+        await runtime.view.refresh([place.lane])
+        if not runtime.view.serves(place.lane) or endings.all_members_down(runtime, place.lane):
+            return None
+    return min(pause, ENDING_POLL)
