@@ -1,0 +1,41 @@
+# Every target sets up what it needs: the virtual environment, pinned packages and servers.
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: install demo test lint format postgres s3
+
+install: $(VENV)/.base postgres
+
+demo: install
+	$(BIN)/orchestrator demo
+
+test: lint postgres s3
+	$(BIN)/pytest --numprocesses 3
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+postgres: $(VENV)/.base
+	@scripts/install-postgres.sh $(VENV)
+
+s3: $(VENV)/.base
+	@scripts/install-s3.sh $(VENV)
+
+$(BIN)/pip:
+	@scripts/create-venv.sh $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(PIP) --editable '.[dev]'
+	@touch $@

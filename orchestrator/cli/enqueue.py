@@ -1,0 +1,157 @@
+"""Commands that add jobs."""
+
+import logging
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+import orchestrator
+from orchestrator.cli import fields
+from orchestrator.cli.output import AsJson, say
+from orchestrator.domain.errors import InvalidRequest, Stalled
+from orchestrator.domain.ids import checked_owner
+
+if TYPE_CHECKING:
+    from orchestrator.client.client import Client
+    from orchestrator.domain.generation import Generation
+
+Route = Annotated[str | None, Option(help="Needed where there is more than one.")]
+Owner = Annotated[str | None, Option(help="Whose job it is.", show_default="default")]
+Key = Annotated[str | None, Option(help="A repeat with this key adds no second job.")]
+Priority = Annotated[str | None, Option(help="high, normal or low.", show_default="normal")]
+Input = Annotated[list[Path] | None, Option(help="An image to edit or to look at. Repeatable.")]
+Mask = Annotated[Path | None, Option(help="White where the first input is to be edited.")]
+Size = Annotated[str | None, Option(metavar="WxH", help="Such as 1024x1024.")]
+Count = Annotated[int | None, Option("-n", "--n", help="How many outputs.")]
+Seed = Annotated[int | None, Option(help="For members that take one.")]
+Param = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="Such as system, max_tokens or temperature. Repeatable."),
+]
+
+
+def enqueue(
+    context: typer.Context,
+    prompt: Annotated[str | None, typer.Argument(help="Or use --file.")] = None,
+    file: Annotated[
+        Path | None, Option(help="CSV, JSON Lines or one prompt a line; - is standard input.")
+    ] = None,
+    route: Route = None,
+    owner: Owner = None,
+    key: Key = None,
+    priority: Priority = None,
+    input: Input = None,
+    mask: Mask = None,
+    size: Size = None,
+    n: Count = None,
+    seed: Seed = None,
+    param: Param = None,
+    wait: Annotated[bool, Option("--wait", help="Wait until it has finished.")] = False,
+    out: Annotated[Path | None, Option(help="Wait, then save the outputs here.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add a job, or a file of them, and print the ids."""
+    from orchestrator.cli.saving import make_folder
+
+    if (prompt is None) == (file is None):
+        raise InvalidRequest("give either a prompt or --file")
+    if file and key:
+        raise InvalidRequest("--key is for one job; give the file a `key` column")
+    request = _request(context.params)
+    client = orchestrator.Client()
+    if out:
+        make_folder(out)
+    if file:
+        _enqueue_file(client, file, request, wait or out is not None, out, as_json)
+        return
+    job = client.enqueue(prompt or "", **request)
+    if not wait and not out:
+        print(job.model_dump_json() if as_json else job.id)
+        return
+
+    from orchestrator.cli.waiting import explaining, report
+
+    if not as_json:
+        print(job.id, flush=True)
+    with explaining(client, {job.id: None}):
+        job = client.wait(job.id)
+    report(client, job, out, as_json)
+
+
+def generate(
+    context: typer.Context,
+    prompt: Annotated[str, typer.Argument(help="What to make.")],
+    route: Route = None,
+    owner: Owner = None,
+    key: Key = None,
+    priority: Priority = None,
+    input: Input = None,
+    mask: Mask = None,
+    size: Size = None,
+    n: Count = None,
+    seed: Seed = None,
+    param: Param = None,
+    out: Annotated[Path, Option(help="The folder to save into.")] = Path(),
+    as_json: AsJson = False,
+) -> None:
+    """Run one job right here, with no separate worker, and save its outputs."""
+    from orchestrator.cli.logs import log_to_stderr
+    from orchestrator.cli.saving import make_folder
+    from orchestrator.cli.waiting import report
+
+    log_to_stderr(logging.WARNING, as_json=False)
+    client = orchestrator.Client()
+    make_folder(out)
+    job = client.enqueue(prompt, **_request(context.params))
+    say(f"Job {job.id}")
+    report(client, _run_here(client, job), out, as_json)
+
+
+def _run_here(client: "Client", job: "Generation") -> "Generation":
+    from orchestrator.cli.waiting import explaining
+
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        with explaining(client, {job.id: None}):
+            job = orchestrator.Worker().process_one(job.id) or job
+        why = None if job.finished else client.waiting_for(job.id)
+    finally:
+        # Left queued, it would be bought later by whichever worker came along.
+        ended = job if job.finished else client.cancel(job.id)
+    if not job.finished and ended.status == "cancelled":
+        raise Stalled(f"job {job.id} was cancelled, because {why}")
+    return ended
+
+
+def _enqueue_file(
+    client: "Client", file: Path, flags: dict[str, Any], wait: bool, out: Path | None, as_json: bool
+) -> None:
+    from orchestrator.cli import batch
+
+    jobs = batch.enqueue_file(client, file, flags)
+    if not as_json:
+        print("\n".join(job.id for job in jobs.values()), flush=True)
+    if wait:
+        batch.wait_for_all(client, jobs, out)
+    if as_json:
+        print("\n".join(job.model_dump_json() for job in jobs.values()))
+    if wait:
+        batch.summarise(jobs, out)
+
+
+def _request(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags are read exactly as a file's columns are."""
+    # In a cell, empty means "not given". In a flag it means that a shell variable was unset.
+    if flags["owner"] is not None:
+        checked_owner(flags["owner"].strip())
+    if flags["key"] is not None and not flags["key"].strip():
+        raise InvalidRequest("--key is empty")
+    cells = [
+        (name, list(value) if isinstance(value, tuple) else value)
+        for name, value in flags.items()
+        if name in fields.COLUMNS and name != "prompt"
+    ]
+    return fields.to_request(cells, Path())

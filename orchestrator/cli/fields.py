@@ -1,0 +1,116 @@
+"""Turns what people type, in a flag or in a cell, into the fields of a request."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from orchestrator.domain.errors import InvalidRequest, unknown_name
+from orchestrator.domain.request import PORTABLE_PARAMS
+
+COLUMNS = (
+    *("prompt", "route", "owner", "key", "priority", "input", "mask", "param", "metadata"),
+    *PORTABLE_PARAMS,
+)
+REPEATABLE = ("input", "param")
+_PREFIXED = re.compile(r"(param|metadata)s?[ .:_]+(.+)", re.IGNORECASE)
+
+
+def column_name(heading: str) -> str:
+    """The one spelling of a heading: `Negative Prompt` and `--negative-prompt` are the same."""
+    heading = heading.strip().lstrip("-")
+    if prefixed := _PREFIXED.fullmatch(heading):
+        group, name = prefixed[1].lower(), prefixed[2]
+        return f"{group}.{name.lower() if group == 'param' else name}"
+    name = re.sub(r"[\s-]+", "_", heading.lower())
+    return re.sub(r"^(input|param|prompt)s$|^(input)_?\d+$", r"\1\2", name)
+
+
+def check_column(name: str) -> None:
+    if name not in COLUMNS and not name.startswith(("param.", "metadata.")):
+        problem = unknown_name("column", name, COLUMNS)
+        raise InvalidRequest(f"{problem} (to keep it with the job, name it metadata.{name})")
+
+
+def to_request(cells: Iterable[tuple[str, Any]], folder: Path) -> dict[str, Any]:
+    """Empty cells are left out. Paths are relative to `folder`."""
+    request: dict[str, Any] = {}
+    for name, cell in cells:
+        for value in cell if name in REPEATABLE and isinstance(cell, list) else [cell]:
+            value = value.strip() if isinstance(value, str) else value
+            if value is not None and value != "":
+                _set(request, name, value, folder)
+    return request
+
+
+def with_defaults(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    merged = defaults | request
+    if "params" in defaults:
+        merged["params"] = defaults["params"] | request.get("params", {})
+    return merged
+
+
+def _set(request: dict[str, Any], name: str, value: Any, folder: Path) -> None:
+    group, _, member = name.partition(".")
+    if name == "input":
+        request.setdefault("inputs", []).append(folder / str(value))
+    elif name == "mask":
+        request["mask"] = folder / str(value)
+    elif name in PORTABLE_PARAMS:
+        request.setdefault("params", {})[name] = _param(name, value)
+    elif group == "param":
+        request.setdefault("params", {}).update(_params(member, value))
+    elif group == "metadata":
+        request.setdefault("metadata", {}).update({member: value} if member else _object(value))
+    else:
+        request[name] = value.lower() if name == "priority" and isinstance(value, str) else value
+
+
+def _params(name: str, value: Any) -> dict[str, Any]:
+    if name:
+        return {name: _param(name, value)}
+    if isinstance(value, dict):
+        return value
+    name, equals, text = str(value).partition("=")
+    if not equals or not name.strip():
+        raise InvalidRequest(f"a param must be NAME=VALUE, not {value!r}")
+    return {name.strip(): _param(name.strip(), text.strip())}
+
+
+def _param(name: str, value: Any) -> Any:
+    if not isinstance(value, str) or name in ("negative_prompt", "system"):
+        return value
+    if name == "size":
+        return re.sub(r"\s*[xX×*]\s*", "x", value)  # noqa: RUF001
+    if name in ("n", "seed", "max_tokens"):
+        return _whole_number(name, value)
+    if name == "temperature" and re.fullmatch(r"\d*[.,]?\d+", value):
+        return float(value.replace(",", "."))  # It is never in the thousands.
+    if value in ("TRUE", "FALSE", "True", "False"):
+        return value.lower() == "true"
+    try:
+        return json.loads(value, parse_constant=str)
+    except (ValueError, RecursionError):
+        return value
+
+
+def _whole_number(name: str, text: str) -> int:
+    # With three digits after it, a separator groups thousands; with fewer zeros, it is decimal.
+    if re.fullmatch(r"\d{1,30}([.,]00?)?", text):
+        return int(re.split("[.,]", text)[0])
+    if re.fullmatch(
+        r"[1-9]\d{0,2}([,\s'\u2019])\d{3}(\1\d{3}){0,8}|[1-9]\d{0,2}(\.\d{3}){2,8}", text
+    ):
+        return int(re.sub(r"\D", "", text))
+    raise InvalidRequest(f"{name} must be a whole number in plain digits, not {text[:40]!r}")
+
+
+def _object(value: Any) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise InvalidRequest("metadata must be a JSON object; for text, use metadata.NAME")
+    return parsed

@@ -1,0 +1,165 @@
+"""Reads a file of jobs: a table as spreadsheets save it, JSON Lines, or one prompt a line."""
+
+import csv
+import io
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cli import fields
+from orchestrator.domain.errors import InvalidRequest
+from orchestrator.domain.request import MAX_BATCH_BYTES, MAX_BATCH_JOBS
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_LINES_ABOVE_HEADER = 30
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+Cells = list[tuple[str, Any]]
+
+
+@dataclass
+class JobFile:
+    """Both are by line number."""
+
+    requests: dict[int, dict[str, Any]] = field(default_factory=dict)
+    problems: dict[int, str] = field(default_factory=dict)
+
+
+def read_jobs(path: Path) -> JobFile:
+    lines = list(io.StringIO(_text(path), newline=None))
+    found = JobFile()
+    for line, cells in _records(lines, path.suffix.lower()):
+        try:
+            if isinstance(cells, str):
+                raise InvalidRequest(cells)
+            if request := fields.to_request(cells, path.parent):
+                found.requests[line] = request
+        except InvalidRequest as problem:
+            found.problems[line] = str(problem)
+        if len(found.requests) + len(found.problems) > MAX_BATCH_JOBS:
+            raise InvalidRequest(f"it holds more than {MAX_BATCH_JOBS:,} jobs; split it")
+    if not found.requests and not found.problems:
+        raise InvalidRequest("it holds no jobs")
+    return found
+
+
+def _text(path: Path) -> str:
+    if path.suffix.lower() in _WORKBOOKS:
+        raise InvalidRequest('it is a workbook; save the sheet as "CSV UTF-8"')
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            data = file.read(MAX_BATCH_BYTES + 1)
+        if len(data) > MAX_BATCH_BYTES:
+            raise InvalidRequest(f"it is larger than {MAX_BATCH_BYTES // 1_000_000} MB; split it")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InvalidRequest(f"it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f'line {line} is not UTF-8 text; save it as "CSV UTF-8"') from None
+
+
+def _records(lines: list[str], suffix: str) -> Iterator[tuple[int, Cells | str]]:
+    """Each record's first line, with its cells or with what is wrong with it."""
+    is_table = suffix in (".csv", ".tsv")
+    first = next((line.strip() for line in lines if line.strip()), "")
+    if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and first.startswith('{"')):
+        return _json_lines(lines)
+    if header := _find_header(lines, is_table):
+        return _table(lines, *header)
+    if is_table and first:
+        raise InvalidRequest(
+            f"no header with a `prompt` column is in its first {_LINES_ABOVE_HEADER} lines; "
+            "add one, or for one prompt a line, name the file .txt"
+        )
+    return ((number, [("prompt", line)]) for number, line in enumerate(lines, 1))
+
+
+def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
+    """The header's index and the separator. Whatever stands above the header is a title."""
+    filled = ((index, line) for index, line in enumerate(lines) if line.strip())
+    best: tuple[int, str] | None = None
+    for place, (index, line) in enumerate(islice(filled, _LINES_ABOVE_HEADER)):
+        for separator in [s for s in _SEPARATORS if s in line] or [_NO_SEPARATOR]:
+            [cells] = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
+            names = [fields.column_name(cell) for cell in cells if cell.strip()]
+            if "prompt" not in names:
+                continue
+            # In plain text, a prompt may well have the word "prompt" between two commas.
+            if len(names) > 1 and (is_table or place == 0 or set(names) <= set(fields.COLUMNS)):
+                return index, separator
+            # A lone "Prompts" may be the title of a wider table further down.
+            if len(names) == 1 and (is_table or place == 0):
+                best = index, separator
+    return best
+
+
+def _table(lines: list[str], start: int, separator: str) -> Iterator[tuple[int, Cells | str]]:
+    csv.field_size_limit(MAX_BATCH_BYTES)
+    # Strict, or one stray quote would silently join the rows below it into one prompt.
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    names: list[str] = []
+    while True:
+        line = start + reader.line_num + 1
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            yield line, 'a quote is out of place; inside a quoted cell, write " as ""'
+            continue
+        if not names:
+            names = _checked_header(row, line)
+        elif any(cell.strip() for i, cell in enumerate(row) if i >= len(names) or not names[i]):
+            yield line, f"a cell has no heading; put quotes around a cell that holds {separator!r}"
+        elif not _repeats_header(row, names):
+            yield line, list(zip(names, row, strict=False))
+
+
+def _checked_header(row: list[str], line: int) -> list[str]:
+    names = [fields.column_name(cell) for cell in row]
+    try:
+        _check_names([name for name in names if name])
+    except InvalidRequest as problem:
+        raise InvalidRequest(f"line {line}: {problem}") from None
+    return names
+
+
+def _repeats_header(row: list[str], names: list[str]) -> bool:
+    """As where two exports were joined."""
+    return len(row) == len(names) and all(
+        fields.column_name(cell[:100]) == name for cell, name in zip(row, names, strict=True)
+    )
+
+
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        fields.check_column(name)
+        if names.count(name) > 1 and name not in fields.REPEATABLE:
+            raise InvalidRequest(f"the column {name!r} appears twice")
+
+
+def _json_lines(lines: list[str]) -> Iterator[tuple[int, Cells | str]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield number, _json_cells(line)
+
+
+def _json_cells(line: str) -> Cells | str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        return f"expected one JSON object on each line ({getattr(error, 'msg', error)})"
+    if not isinstance(record, dict):
+        return "expected one JSON object on each line"
+    cells = [(fields.column_name(name), value) for name, value in record.items()]
+    try:
+        _check_names([name for name, _ in cells])
+    except InvalidRequest as problem:
+        return str(problem)
+    return cells if record.get("prompt", True) and cells else "the prompt is empty"

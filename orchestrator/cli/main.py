@@ -1,0 +1,53 @@
+"""The `orchestrator` command."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import enqueue, jobs, operate, setup
+from orchestrator.cli.output import say
+from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Set up": [operate.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
+    "Run": [enqueue.generate, enqueue.enqueue, operate.worker],
+    "Look and act": [
+        *(jobs.show, jobs.list_, jobs.download, jobs.cancel, jobs.retry),
+        operate.status,
+    ],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("generation-orchestrator"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Durable image and text generation jobs on PostgreSQL."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="orchestrator")
+    except OrchestratorError as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, ConfigError | InvalidRequest | NotFound) else 1)
+    except OSError as error:
+        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(1)

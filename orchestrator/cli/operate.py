@@ -1,0 +1,97 @@
+"""Commands that run the system, and look at it as a whole."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from orchestrator.cli.output import AsJson, duration, print_json, print_table
+from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE
+
+
+class Level(StrEnum):
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="Where to leave the images.")] = Path(
+        "orchestrator-demo"
+    ),
+) -> None:
+    """Show the whole flow on simulated providers. Needs no key."""
+    from orchestrator.cli.demo import run_demo
+
+    run_demo(out)
+
+
+def worker(
+    concurrency: Annotated[int, typer.Option(help="Jobs in flight.")] = DEFAULT_CONCURRENCY,
+    lease: Annotated[
+        float, typer.Option(help="Seconds until a dead worker's job is taken over.")
+    ] = DEFAULT_LEASE,
+    grace: Annotated[
+        float | None,
+        typer.Option(help="Seconds that SIGTERM waits for calls.", show_default="until they end"),
+    ] = None,
+    route: Annotated[
+        list[str] | None, typer.Option(help="Serve only this route. Repeatable.")
+    ] = None,
+    drain: Annotated[bool, typer.Option("--drain", help="Exit when no job is left.")] = False,
+    log_level: Annotated[Level, typer.Option(case_sensitive=False)] = Level.INFO,
+) -> None:
+    """Claim and run jobs until SIGTERM."""
+    from orchestrator.cli.logs import log_to_stderr
+    from orchestrator.worker.worker import Worker
+
+    log_to_stderr(logging.getLevelNamesMapping()[log_level.name], as_json=not sys.stderr.isatty())
+    Worker(concurrency=concurrency, lease=lease, grace=grace, routes=route).run(drain=drain)
+
+
+def status(as_json: AsJson = False) -> None:
+    """Show the queues, the state of each member, and the workers."""
+    from orchestrator.client import reports
+    from orchestrator.client.backend import Backend
+    from orchestrator.settings import Settings
+
+    report = reports.status(Backend(Settings.load()))
+    if as_json:
+        print_json(report)
+        return
+    print_table(
+        ("route", "queued", "running", "oldest", "succeeded (1 h)", "failed (1 h)"),
+        map(_route_row, report["routes"]),
+    )
+    print()
+    print_table(("route", "member", "tier", "weight", "state"), map(_member_row, report["members"]))
+    print()
+    if report["workers"]:
+        print_table(
+            ("worker", "running", "routes", "providers"), map(_worker_row, report["workers"])
+        )
+    else:
+        print("No worker is running.")
+
+
+def _route_row(route: dict[str, Any]) -> list[object]:
+    oldest = route["oldest_queued_at"]
+    age = oldest and duration((datetime.now(UTC) - datetime.fromisoformat(oldest)).total_seconds())
+    finished = route["succeeded_last_hour"], route["failed_last_hour"]
+    return [route["route"], route["queued"], route["running"], age, *finished]
+
+
+def _member_row(member: dict[str, Any]) -> list[object]:
+    state = ": ".join(filter(None, (member["state"], member["detail"])))
+    name = f"{member['provider']}/{member['model']}"
+    return [member["route"], name, member["tier"], f"{member['weight']:g}", state]
+
+
+def _worker_row(worker: dict[str, Any]) -> list[object]:
+    load = f"{worker['running']} of {worker['concurrency']}"
+    routes = ", ".join(worker["routes"] or ["all"])
+    return [worker["name"], load, routes, ", ".join(worker["providers"]) or None]

@@ -1,0 +1,81 @@
+"""Writes outputs, and a manifest of them, into a folder."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+
+from orchestrator.cli.timeline import known_cost
+from orchestrator.client.client import Client
+from orchestrator.domain.errors import InvalidRequest
+from orchestrator.domain.generation import Generation
+
+MANIFEST = "manifest.csv"
+_COLUMNS = ("line", "key", "id", "status", "prompt", "files", "text", "provider", "cost", "notes")
+
+
+def make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidRequest(f"cannot make the folder {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise InvalidRequest(f"cannot write into {folder}")
+    return folder
+
+
+def save_outputs(
+    client: Client, job: Generation, folder: Path, *, thumbnails: bool = False
+) -> list[Path]:
+    """Named by the job's id, so a file that is there already is this output, and is kept."""
+    paths = []
+    for number, output in enumerate(job.outputs, 1):
+        endings = {PurePosixPath(output.key).suffix if output.key else ".txt": False}
+        if thumbnails and output.thumbnail_key:
+            endings[".thumb.webp"] = True
+        for ending, thumbnail in endings.items():
+            paths.append(folder / f"{job.id}-{number}{ending}")
+            if not paths[-1].exists():
+                _write(paths[-1], client.read(output, thumbnail=thumbnail))
+    return paths
+
+
+def write_manifest(
+    folder: Path, rows: Iterable[tuple[int, Generation]], files: Mapping[str, list[Path]]
+) -> None:
+    """`rows` pairs each line of the input with its job."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(_COLUMNS)
+    for line, job in rows:
+        writer.writerow([line, *map(_inert, _cells(job, files.get(job.id, [])))])
+    # Without the byte order mark, Excel does not read a CSV file as UTF-8.
+    _write(folder / MANIFEST, text.getvalue().encode("utf-8-sig"))
+
+
+def _cells(job: Generation, files: list[Path]) -> list[str]:
+    unknown = any(attempt.cost is None for attempt in job.attempts)
+    total = known_cost(job.attempts)
+    return [
+        job.key or "",
+        job.id,
+        job.status,
+        job.prompt,
+        " ".join(path.name for path in files),
+        "\n\n".join(output.text for output in job.outputs if output.text),
+        job.attempts[-1].provider if job.attempts else "",
+        (f"at least {total:f}" if total else "unknown") if unknown else f"{total:f}",
+        "; ".join([str(job.error)] if job.error else job.warnings),
+    ]
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _write(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)

@@ -1,0 +1,83 @@
+"""The routes file that `init` writes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Vendor:
+    name: str
+    variable: str
+    base_url: str
+    # For each kind of route, the rest of the member's entry.
+    members: dict[str, str]
+
+
+# Each has an endpoint that speaks OpenAI's protocol. The order is the order of tiers.
+VENDORS = [
+    Vendor(
+        "openai",
+        "OPENAI_API_KEY",
+        "https://api.openai.com/v1",
+        {"image": 'model = "gpt-image-2.6-flare"', "text": 'model = "gpt-6-luna"'},
+    ),
+    Vendor(
+        "openrouter",
+        "OPENROUTER_API_KEY",
+        "https://openrouter.ai/api/v1",
+        {"image": 'model = "google/gemini-3.1-flash-image"', "text": 'model = "openai/gpt-6-luna"'},
+    ),
+    Vendor(
+        "anthropic",
+        "ANTHROPIC_API_KEY",
+        "https://api.anthropic.com/v1",
+        {"text": 'model = "claude-haiku-4-5", lacks = ["n", "seed"]'},
+    ),
+    Vendor(
+        "gemini",
+        "GEMINI_API_KEY",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        {"text": 'model = "gemini-flash-latest", lacks = ["n", "seed"]'},
+    ),
+    Vendor(
+        "groq",
+        "GROQ_API_KEY",
+        "https://api.groq.com/openai/v1",
+        {"text": 'model = "openai/gpt-oss-20b", lacks = ["inputs", "n"]'},
+    ),
+]
+
+_HEADER = """\
+# Load this file with `orchestrator apply`. Keys are only named here: workers read them from
+# their own environment. Any server that speaks OpenAI's protocol can be a provider.
+#
+# A job goes to the lowest tier that is up, and within a tier by `weight`. Give a member a `cost`
+# (USD for each output) and `orchestrator show` says what a job cost.
+"""
+
+
+def vendors_with_keys(environ: Mapping[str, str]) -> list[Vendor]:
+    return [vendor for vendor in VENDORS if environ.get(vendor.variable, "").strip()]
+
+
+def routes_text(vendors: list[Vendor], environ: Mapping[str, str]) -> str:
+    vendors = vendors or VENDORS[:1]
+    blocks = [_HEADER, *(_provider(vendor, environ) for vendor in vendors)]
+    for kind in ("image", "text"):
+        if serving := [vendor for vendor in vendors if kind in vendor.members]:
+            members = "".join(
+                f'  {{ provider = "{vendor.name}", {vendor.members[kind]}, tier = {tier} }},\n'
+                for tier, vendor in enumerate(serving)
+            )
+            blocks.append(f'[routes.{kind}]\nkind = "{kind}"\nmembers = [\n{members}]\n')
+    return "\n".join(blocks)
+
+
+def _provider(vendor: Vendor, environ: Mapping[str, str]) -> str:
+    # Where OPENAI_BASE_URL is set, the key beside it belongs to that server and not to OpenAI.
+    base_url = (vendor.name == "openai" and environ.get("OPENAI_BASE_URL")) or vendor.base_url
+    return (
+        f'[providers.{vendor.name}]\nkind = "openai"\n'
+        f'base_url = {json.dumps(base_url)}\napi_key_env = "{vendor.variable}"\n'
+    )

@@ -1,0 +1,106 @@
+"""A job as a story: where it went, why, and what it cost."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from decimal import Decimal
+
+from orchestrator.cli.output import counted, duration, one_line, printable
+from orchestrator.domain.generation import Attempt, Generation, Output
+
+_LABEL = 12
+
+
+def timeline(job: Generation, waiting_for: str | None) -> str:
+    sections = [_request(job), _events(job, waiting_for), _results(job)]
+    blocks = ["\n".join(f"{label:{_LABEL}}{text}" for label, text in lines) for lines in sections]
+    return printable("\n\n".join(blocks))
+
+
+def known_cost(attempts: Iterable[Attempt]) -> Decimal:
+    return sum((attempt.cost for attempt in attempts if attempt.cost), Decimal(0))
+
+
+def describe_cost(attempts: list[Attempt]) -> str:
+    """The total, which never passes off a call of unknown price as free."""
+    unpriced = sum(attempt.billed == "yes" and attempt.cost is None for attempt in attempts)
+    doubtful = sum(attempt.billed == "maybe" for attempt in attempts)
+    total = known_cost(attempts)
+    parts = [_dollars(total)] if total or not (unpriced or doubtful) else []
+    if unpriced:
+        parts.append(f"{counted(unpriced, 'call')} of unknown price")
+    if doubtful:
+        parts.append(f"{counted(doubtful, 'call')} that may be billed")
+    return ", plus ".join(parts)
+
+
+def _request(job: Generation) -> Iterator[tuple[str, str]]:
+    yield "Job", job.id
+    yield "Status", job.status
+    yield "Route", f"{job.route} (owner {one_line(job.owner)}, {job.priority} priority)"
+    if job.key:
+        yield "Key", one_line(job.key)
+    yield "Prompt", one_line(job.prompt, 1000)
+    for label, values in (("Parameters", job.params), ("Metadata", job.metadata)):
+        if values:
+            yield label, one_line(", ".join(f"{k}={v}" for k, v in values.items()), 1000)
+    if job.inputs:
+        sizes = ", ".join(f"{image.width}x{image.height}" for image in job.inputs)
+        yield "Inputs", sizes + (", with a mask" if job.mask else "")
+
+
+def _events(job: Generation, waiting_for: str | None) -> Iterator[tuple[str, str]]:
+    def since_start(moment: datetime) -> str:
+        return f"+{duration((moment - job.created_at).total_seconds())}"
+
+    yield "Enqueued", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    for attempt in job.attempts:
+        yield since_start(attempt.started_at), _headline(attempt)
+        yield "", f"  why:   {attempt.reason}"
+        if attempt.error:
+            yield "", f"  error: {attempt.error}"
+        yield "", f"  cost:  {_attempt_cost(attempt)}"
+        request = f", provider's request {attempt.request_id}" if attempt.request_id else ""
+        yield "", f"  on:    worker {attempt.worker}{request}"
+    if waiting_for:
+        yield "Waiting", waiting_for
+    if job.finished_at:
+        yield since_start(job.finished_at), job.status + (f" ({job.error})" if job.error else "")
+
+
+def _headline(attempt: Attempt) -> str:
+    line = f"attempt {attempt.number} at {attempt.provider}/{attempt.model}: {attempt.outcome}"
+    if attempt.latency_ms is not None:
+        line += f" after {duration(attempt.latency_ms / 1000)}"
+    if attempt.repeats > 1:
+        line += f", {attempt.repeats} times"
+    return line + ("" if attempt.counted else " (not counted against max_failover)")
+
+
+def _attempt_cost(attempt: Attempt) -> str:
+    if attempt.billed == "no":
+        return "nothing"
+    if attempt.billed == "maybe":
+        return "may be billed"
+    price = "billed, price unknown" if attempt.cost is None else _dollars(attempt.cost)
+    tokens = (attempt.usage or {}).get("total_tokens")
+    return price + (f" ({tokens} tokens)" if tokens else "")
+
+
+def _results(job: Generation) -> Iterator[tuple[str, str]]:
+    yield "Cost", describe_cost(job.attempts)
+    for warning in job.warnings:
+        yield "Warning", warning
+    for output in job.outputs:
+        yield "Output", _output(output)
+
+
+def _output(output: Output) -> str:
+    if output.text is not None:
+        return output.text.replace("\n", "\n" + " " * _LABEL)
+    size = f"{(output.size_bytes or 0) / 1000:,.0f} kB"
+    return f"{output.width}x{output.height} {output.mime_type}, {size}, {output.key}"
+
+
+def _dollars(amount: Decimal) -> str:
+    cents = amount.quantize(Decimal("0.01"))
+    return f"${cents if cents == amount else amount.normalize():f}"

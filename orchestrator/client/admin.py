@@ -1,0 +1,53 @@
+"""Setting up: migrating, and loading a routes file."""
+
+from pathlib import Path
+
+from orchestrator.client.backend import Backend
+from orchestrator.db import fleet, schema
+from orchestrator.domain.errors import ConfigError
+from orchestrator.providers.kinds import KINDS
+from orchestrator.routing import routes_file
+from orchestrator.routing.changes import describe_changes
+
+MAX_ROUTES_FILE_BYTES = 5_000_000
+
+
+def migrate(backend: Backend) -> bool:
+    """Bring the schema up to date. Says whether it was not already."""
+    outdated = schema.revision(backend.pool) != schema.REVISION
+    if outdated:
+        schema.migrate(backend.settings.conninfo)
+    backend.verify()
+    return outdated
+
+
+def read_routes(path: Path) -> routes_file.Config:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_ROUTES_FILE_BYTES + 1)
+        if len(text) > MAX_ROUTES_FILE_BYTES:
+            raise ConfigError(f"it is larger than {MAX_ROUTES_FILE_BYTES // 1_000_000} MB")
+        return parse_routes(text, path.parent)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def parse_routes(text: str, folder: Path) -> routes_file.Config:
+    config = routes_file.parse(text, KINDS)
+    # Workers run from any folder. `~` is left for each of them to expand.
+    for name, entry in config.providers.items():
+        if entry.api_key_file and not entry.api_key_file.startswith("~"):
+            key_file = str(folder.absolute() / entry.api_key_file)
+            config.providers[name] = entry.model_copy(update={"api_key_file": key_file})
+    return config
+
+
+def apply(backend: Backend, config: routes_file.Config, *, dry_run: bool = False) -> list[str]:
+    """Replace the providers, routes and owner limits. Returns a line for each change."""
+    new = config.as_json()
+    old = backend.run(fleet.current_config() if dry_run else fleet.apply_config(new))
+    return describe_changes(old, new)

@@ -1,0 +1,115 @@
+"""The client for asyncio. It is `Client` on a few threads, so the logic exists once."""
+
+import asyncio
+import builtins
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from orchestrator.client.client import Client
+from orchestrator.client.submission import Submission
+from orchestrator.client.watch import Watch
+from orchestrator.db import borrowed
+from orchestrator.db.pool import POOL_SIZE
+from orchestrator.domain.generation import Generation
+from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, scope
+from orchestrator.domain.request import JobOptions, JobRequest
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _threaded(
+    method: Callable[Concatenate[Client, P], T],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    async def call(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._in_thread(partial(method, self._client, *args, **kwargs))
+
+    return wraps(method)(call)
+
+
+class AsyncClient:
+    """Has the methods of `Client`, and never blocks its event loop. A wait holds no thread."""
+
+    def __init__(
+        self,
+        database_url: str | None = None,
+        storage_url: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._client = Client(database_url, storage_url, home=home)
+        self._threads: dict[int, ThreadPoolExecutor] = {}
+
+    get = _threaded(Client.get)
+    list = _threaded(Client.list)
+    waiting_for = _threaded(Client.waiting_for)
+    cancel = _threaded(Client.cancel)
+    retry = _threaded(Client.retry)
+    read = _threaded(Client.read)
+    url = _threaded(Client.url)
+
+    async def enqueue(
+        self, prompt: str, *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> Generation:
+        return (await self.enqueue_many([{"prompt": prompt, **options}], connection=connection))[0]
+
+    async def enqueue_many(
+        self, requests: Iterable[JobRequest], *, connection: Any = None
+    ) -> builtins.list[Generation]:
+        if connection is None:
+            return await self._in_thread(partial(self._client.enqueue_many, requests))
+        if not borrowed.is_async(connection):
+            raise TypeError("AsyncClient needs an async connection; use Client with this one")
+        submission = await self._in_thread(partial(Submission, self._client._backend, requests))
+        result = await borrowed.run_async(connection, submission.query())
+        return await self._in_thread(partial(submission.finish, result))
+
+    async def wait(
+        self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
+    ) -> Generation:
+        [job] = [job async for job in self.as_completed([job_id], timeout, owner=owner)]
+        return job
+
+    async def as_completed(
+        self, job_ids: Iterable[JobId], timeout: float | None = None, *, owner: Scope = ANY_OWNER
+    ) -> AsyncIterator[Generation]:
+        woken = asyncio.Event()
+        loop = asyncio.get_running_loop()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop was closed with this wait unfinished.
+                loop.call_soon_threadsafe(woken.set)
+
+        client = self._client
+        with Watch(
+            client._backend, client._listener, job_ids, scope(owner), timeout, wake
+        ) as watch:
+            while True:
+                woken.clear()
+                for job in await self._in_thread(watch.collect):
+                    yield job
+                if not watch.pending:
+                    return
+                pause = watch.pause()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(woken.wait(), pause)
+
+    async def close(self) -> None:
+        await self._in_thread(self._client.close)
+        self._threads.pop(os.getpid()).shutdown(wait=False)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        # By process, because an executor that was used before a fork never runs anything after.
+        if os.getpid() not in self._threads:
+            self._threads[os.getpid()] = ThreadPoolExecutor(POOL_SIZE * 2, "orchestrator-client")
+        return await asyncio.get_running_loop().run_in_executor(self._threads[os.getpid()], work)

@@ -1,0 +1,173 @@
+"""The client."""
+
+import builtins
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from math import ceil
+from typing import Any, Self, Unpack, get_args
+
+from orchestrator.client.backend import Backend
+from orchestrator.client.listener import Listener
+from orchestrator.client.submission import Submission
+from orchestrator.client.watch import Watch
+from orchestrator.db import borrowed, fleet, jobs
+from orchestrator.domain.errors import InvalidRequest, unknown_name
+from orchestrator.domain.generation import Generation, Output, Status
+from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, checked_id, not_found, scope
+from orchestrator.domain.request import JobOptions, JobRequest
+from orchestrator.routing.lane import Lane
+from orchestrator.routing.waiting import explain_wait
+from orchestrator.settings import Settings
+from orchestrator.storage import keys
+
+MAX_PAGE = 10_000
+MAX_URL_SECONDS = 7 * 24 * 3600  # S3's own limit.
+
+
+class Client:
+    """Enqueues and reads jobs. Make one and share it: it is safe across threads and forks.
+
+    Methods that take `owner` see only that owner's jobs; without it they see everyone's.
+    """
+
+    def __init__(
+        self,
+        database_url: str | None = None,
+        storage_url: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._backend = Backend(Settings.load(database_url, storage_url, home))
+        self._listener = Listener(self._backend.settings.conninfo)
+
+    def enqueue(
+        self, prompt: str, *, connection: Any = None, **options: Unpack[JobOptions]
+    ) -> Generation:
+        """Add a job. With `connection`, it commits or rolls back with the caller's transaction."""
+        return self.enqueue_many([{"prompt": prompt, **options}], connection=connection)[0]
+
+    def enqueue_many(
+        self, requests: Iterable[JobRequest], *, connection: Any = None
+    ) -> builtins.list[Generation]:
+        """Add all of the jobs or, if any is refused, none. They are returned in the same order."""
+        if connection is not None and borrowed.is_async(connection):
+            raise TypeError("an async connection needs AsyncClient")
+        submission = Submission(self._backend, requests)
+        query = submission.query()
+        result = self._backend.run(query) if connection is None else borrowed.run(connection, query)
+        return submission.finish(result)
+
+    def get(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
+        job_id = checked_id(job_id)
+        return _only(self._backend.run(jobs.get([job_id], scope(owner))), job_id)
+
+    def list(
+        self,
+        *,
+        owner: Scope = ANY_OWNER,
+        status: Status | None = None,
+        limit: int = 50,
+        before: JobId | None = None,
+    ) -> builtins.list[Generation]:
+        """The newest jobs first. For the next page, pass the last one's id as `before`."""
+        if status is not None and status not in get_args(Status):
+            raise InvalidRequest(unknown_name("status", str(status), get_args(Status)))
+        if not 1 <= limit <= MAX_PAGE:
+            raise InvalidRequest(f"limit must be from 1 to {MAX_PAGE:,}")
+        before = None if before is None else checked_id(before)
+        return self._backend.run(jobs.newest(status, scope(owner), before, limit))
+
+    def wait(
+        self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
+    ) -> Generation:
+        """The finished job, whatever its status. Raises `WaitTimeout`."""
+        [job] = self.as_completed([job_id], timeout, owner=owner)
+        return job
+
+    def as_completed(
+        self, job_ids: Iterable[JobId], timeout: float | None = None, *, owner: Scope = ANY_OWNER
+    ) -> Iterator[Generation]:
+        """Yield each job as it finishes. `timeout` is for all of them together."""
+        woken = threading.Event()
+        watch = Watch(self._backend, self._listener, job_ids, scope(owner), timeout, woken.set)
+        with watch:
+            yield from watch.collect()
+            while watch.pending:
+                woken.wait(watch.pause())
+                woken.clear()
+                yield from watch.collect()
+
+    def waiting_for(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> str | None:
+        """Why a queued job is not running, in words for an operator. None for any other job."""
+        place = self._backend.run(jobs.place(self.get(job_id, owner=owner).id))
+        if place is None:
+            return None
+        if place.parked_for and place.parked_for > 0:
+            return f"it is backing off for {ceil(place.parked_for)} s after a failed attempt"
+        if place.owner_at_cap:
+            return "its owner is at max_running"
+        return explain_wait(Lane.parse(place.lane), place.snapshot, self._backend.run(fleet.read()))
+
+    def cancel(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
+        """Cancel the job, unless it has finished. Either way, returns it as it now stands."""
+        job_id = checked_id(job_id)
+        return _only(self._backend.run(jobs.cancel(job_id, scope(owner))), job_id)
+
+    def retry(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
+        """A new job from a failed or cancelled one, on today's route. A repeat returns the same."""
+        old = self.get(job_id, owner=owner)
+        if old.status not in ("failed", "cancelled"):
+            raise InvalidRequest(
+                f"only a failed or cancelled job can be retried; it is {old.status}"
+            )
+        inputs = [
+            self._backend.store.get(keys.input_key(old.owner, old.id, number, info.mime_type))
+            for number, info in enumerate(old.inputs, 1)
+        ]
+        return self.enqueue(
+            old.prompt,
+            route=old.route,
+            owner=old.owner,
+            key=f"retry:{old.id}",
+            priority=old.priority,
+            params=old.params,
+            metadata=old.metadata,
+            inputs=inputs,
+            mask=self._backend.store.get(keys.mask_key(old.owner, old.id)) if old.mask else None,
+        )
+
+    def read(self, output: Output, *, thumbnail: bool = False) -> bytes:
+        """An image's bytes, or a text in UTF-8."""
+        if output.text is not None and not thumbnail:
+            return output.text.encode()
+        return self._backend.store.get(_key(output, thumbnail))
+
+    def url(self, output: Output, *, thumbnail: bool = False, expires: int = 3600) -> str:
+        """A link to an image, signed now for `expires` seconds. A directory gives a file: URL."""
+        if not 1 <= expires <= MAX_URL_SECONDS:
+            raise InvalidRequest(f"expires must be from 1 to {MAX_URL_SECONDS} seconds")
+        return self._backend.store.url(_key(output, thumbnail), int(expires))
+
+    def close(self) -> None:
+        self._listener.close()
+        self._backend.pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _only(found: list[Generation], job_id: str) -> Generation:
+    if not found:
+        raise not_found(job_id)
+    return found[0]
+
+
+def _key(output: Output, thumbnail: bool) -> str:
+    key = output.thumbnail_key if thumbnail else output.key
+    if key is None:
+        raise InvalidRequest("a text output is not in the store; use its `text`")
+    return key

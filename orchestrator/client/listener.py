@@ -1,0 +1,79 @@
+"""Hears which jobs finish. One connection serves all of a client's waiters."""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from orchestrator.db import channels
+from orchestrator.db.connection import connect, translated_errors
+from orchestrator.domain.errors import DatabaseError
+
+# Given the id of a finished job, or None when notifications may have been missed.
+Callback = Callable[[str | None], None]
+LINGER = 30.0
+
+
+class Listener:
+    def __init__(self, conninfo: str) -> None:
+        self._conninfo = conninfo
+        self._start_afresh()
+
+    def subscribe(self, ids: Collection[str], callback: Callback) -> None:
+        if self._pid != os.getpid():  # A fork copies no thread.
+            self._start_afresh()
+        with self._lock:
+            for job_id in ids:
+                self._callbacks[job_id].add(callback)
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="orchestrator-listen", daemon=True).start()
+
+    def unsubscribe(self, ids: Collection[str], callback: Callback) -> None:
+        with self._lock:
+            for job_id in ids:
+                self._callbacks[job_id].discard(callback)
+                if not self._callbacks[job_id]:
+                    del self._callbacks[job_id]
+            self._stay_until = time.monotonic() + LINGER
+
+    def close(self) -> None:
+        self._stay_until = 0.0
+
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._callbacks: defaultdict[str, set[Callback]] = defaultdict(set)
+        self._running: bool = False
+        self._stay_until = 0.0
+
+    def _is_needed(self) -> bool:
+        with self._lock:
+            self._running = bool(self._callbacks) or time.monotonic() < self._stay_until
+            return self._running
+
+    def _run(self) -> None:
+        while True:
+            try:
+                return self._listen()
+            except DatabaseError:
+                time.sleep(0.5)
+                if not self._is_needed():
+                    return None
+
+    def _listen(self) -> None:
+        with translated_errors(), connect(self._conninfo) as connection:
+            connection.execute(channels.listen(channels.FINISHED).sql)
+            with self._lock:
+                for callback in set().union(*self._callbacks.values()):
+                    callback(None)
+            while self._is_needed():
+                for notification in connection.notifies(timeout=1):
+                    self._deliver(notification.payload.split())
+
+    def _deliver(self, ids: list[str]) -> None:
+        with self._lock:
+            for job_id in ids:
+                for callback in self._callbacks.get(job_id, ()):
+                    callback(job_id)

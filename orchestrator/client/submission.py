@@ -1,0 +1,193 @@
+"""One enqueue of one or many requests: all of them, or none.
+
+It is split around its one statement, so that the statement can run on any kind of connection.
+The rules about routes and parameters are the database's; see migrations/sql.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+from orchestrator.client.backend import Backend
+from orchestrator.db import jobs
+from orchestrator.db.query import Query
+from orchestrator.domain.errors import InvalidRequest, KeyConflict, StorageError, unknown_name
+from orchestrator.domain.generation import Generation, ImageInfo
+from orchestrator.domain.ids import checked_owner
+from orchestrator.domain.request import (
+    DEFAULT_OWNER,
+    MAX_BATCH_BYTES,
+    MAX_BATCH_JOBS,
+    PORTABLE_PARAMS,
+    JobRequest,
+)
+
+if TYPE_CHECKING:
+    from orchestrator.client.inputs import Inputs
+
+_FIELDS = frozenset(JobRequest.__annotations__)
+_MAX_PROBLEMS = 100
+_NUL = re.compile(r"(?<!\\)(\\\\)*\\u0000")
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+class Submission:
+    def __init__(
+        self, backend: Backend, requests: Iterable[Mapping[str, Any]], *, dry_run: bool = False
+    ) -> None:
+        """Check every request and, unless it is a dry run, copy the inputs into the store."""
+        self.repeats = 0  # How many requests found a job that already had their key.
+        self._backend = backend
+        self._dry_run = dry_run
+        self._rows: list[dict[str, Any]] = []
+        self._encoded: list[str] = []
+        self._inputs: dict[int, Inputs] = {}
+        self._seen: dict[Path, ImageInfo] = {}
+        backend.verify()
+        self._read(requests)
+        if self._inputs and not dry_run:
+            self._upload_inputs()
+
+    def query(self, *, dry_run: bool = False) -> Query[Any]:
+        return jobs.submit(f"[{','.join(self._encoded)}]", dry_run=dry_run or self._dry_run)
+
+    def finish(self, result: Any) -> list[Generation]:
+        """Turn the statement's answer into the jobs, or raise the refusal."""
+        if "problems" in result:
+            self._discard_inputs(self._inputs)
+            raise self._refusal(result["problems"])
+        self._discard_inputs(index for index in self._inputs if result["jobs"][index][2])
+        created_at = datetime.fromisoformat(result["created_at"])
+        self.repeats = sum(1 for _, _, original in result["jobs"] if original)
+        return [
+            Generation.model_validate(original or _queued(row, job_id, route, created_at))
+            for row, (job_id, route, original) in zip(self._rows, result["jobs"], strict=True)
+        ]
+
+    def _read(self, requests: Iterable[Mapping[str, Any]]) -> None:
+        problems: list[dict[str, Any]] = []
+        size = 0
+        for index, request in enumerate(requests):
+            try:
+                row = self._row(index, request)
+                encoded = _encoded(row)
+            except InvalidRequest as problem:
+                problems.append(
+                    {"index": index, "code": "invalid_request", "message": str(problem)}
+                )
+                row, encoded = {}, "{}"
+            self._rows.append(row)
+            self._encoded.append(encoded)
+            size += len(encoded)
+            if index >= MAX_BATCH_JOBS or size > MAX_BATCH_BYTES:
+                raise InvalidRequest(
+                    f"one enqueue takes at most {MAX_BATCH_JOBS:,} jobs and "
+                    f"{MAX_BATCH_BYTES // 1_000_000} MB of text; split it"
+                )
+            if len(problems) >= _MAX_PROBLEMS:
+                break
+        if problems:
+            # The database's objections to the other requests are worth hearing in the same go.
+            others = self._backend.run(self.query(dry_run=True)).get("problems", [])
+            raise self._refusal(others + problems)
+
+    def _row(self, index: int, request: Mapping[str, Any]) -> dict[str, Any]:
+        row = _plain_fields(request)
+        if request.get("inputs") or request.get("mask") is not None:
+            from orchestrator.client.inputs import Inputs  # Loads libvips.
+
+            inputs = Inputs(request.get("inputs") or [], request.get("mask"), self._seen)
+            self._inputs[index] = inputs
+            row["inputs"] = [info.model_dump() for info in inputs.infos]
+            row["mask"] = inputs.mask_info and inputs.mask_info.model_dump()
+        return row
+
+    def _upload_inputs(self) -> None:
+        # Inputs live under their job's id and must be there before it can be claimed. A dry run
+        # gives the ids, and spares uploads for requests that are refused or repeated.
+        planned = self._backend.run(self.query(dry_run=True))
+        if "problems" in planned:
+            raise self._refusal(planned["problems"])
+        store = self._backend.store
+
+        def upload(index: int) -> None:
+            job_id, _, original = planned["jobs"][index]
+            if not original:
+                self._inputs[index].upload(store, self._rows[index]["owner"], job_id)
+
+        for index, (job_id, _, original) in enumerate(planned["jobs"]):
+            if not original:
+                self._encoded[index] = _encode(self._rows[index] | {"id": job_id})
+        try:
+            with ThreadPoolExecutor(8) as threads:
+                list(threads.map(upload, self._inputs))
+        except BaseException:
+            self._discard_inputs(self._inputs)
+            raise
+
+    def _discard_inputs(self, indexes: Iterable[int]) -> None:
+        with suppress(StorageError):
+            for index in indexes:
+                for key in self._inputs[index].uploaded:
+                    self._backend.store.delete(key)
+
+    def _refusal(self, problems: list[dict[str, Any]]) -> InvalidRequest:
+        by_index = sorted({problem["index"]: problem for problem in problems}.items())
+        index, first = by_index[0]
+        message = (
+            first["message"] if len(self._rows) == 1 else f"request {index}: {first['message']}"
+        )
+        error_type = KeyConflict if first["code"] == "key_conflict" else InvalidRequest
+        return error_type(message, {index: problem["message"] for index, problem in by_index})
+
+
+def _plain_fields(request: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(request, Mapping):
+        raise InvalidRequest("a request must be a dict with a prompt")
+    for name in request.keys() - _FIELDS:
+        raise InvalidRequest(unknown_name("option", str(name), _FIELDS))
+    row: dict[str, Any] = {"owner": checked_owner(request.get("owner", DEFAULT_OWNER))}
+    for name in ("prompt", "route", "key", "priority"):
+        if (value := request.get(name)) is not None:
+            row[name] = _text(name, value)
+    for name in ("params", "metadata"):
+        value = request.get(name) or {}
+        if not isinstance(value, Mapping):
+            raise InvalidRequest(f"{name} must be a dict")
+        row[name] = {str(key): item for key, item in value.items()}
+    params = row["params"] | {k: request[k] for k in PORTABLE_PARAMS if request.get(k) is not None}
+    row["params"] = {name: value for name, value in params.items() if value is not None}
+    return row
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, str) or (name == "key" and type(value) in (int, UUID)):
+        return str(value)
+    raise InvalidRequest(f"{name} must be text, not {type(value).__name__}")
+
+
+def _encoded(row: dict[str, Any]) -> str:
+    """Refuse here what PostgreSQL would raise on, aborting the caller's transaction."""
+    try:
+        text = _encode(row)
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest("the request holds text that is not valid Unicode") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"params and metadata must be plain JSON: {error}") from None
+    if "\\u0000" in text and _NUL.search(text):
+        raise InvalidRequest("the request holds a NUL character, which cannot be stored")
+    return text
+
+
+def _queued(row: dict[str, Any], job_id: str, route: str, created_at: datetime) -> dict[str, Any]:
+    blank: dict[str, Any] = {"inputs": [], "warnings": [], "attempts": [], "outputs": []}
+    return (
+        blank | row | {"id": job_id, "status": "queued", "route": route, "created_at": created_at}
+    )
