@@ -116,14 +116,13 @@ def _run_here(client: "Client", job: "Generation") -> "Generation":
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         with explaining(client, {job.id: None}):
-            job = orchestrator.Worker().process_one(job.id) or job
-        why = None if job.finished else client.waiting_for(job.id)
-    finally:
+            return orchestrator.Worker().process_one(job.id) or job
+    except BaseException as error:
         # Left queued, it would be bought later by whichever worker came along.
-        ended = job if job.finished else client.cancel(job.id)
-    if not job.finished and ended.status == "cancelled":
-        raise Stalled(f"job {job.id} was cancelled, because {why}")
-    return ended
+        client.cancel(job.id)
+        if isinstance(error, Stalled):
+            raise Stalled(f"job {job.id} was cancelled: {error}") from None
+        raise
 
 
 def _enqueue_file(

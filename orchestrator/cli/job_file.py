@@ -91,7 +91,8 @@ def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
             if "prompt" not in names:
                 continue
             # In plain text, a prompt may well have the word "prompt" between two commas.
-            if len(names) > 1 and (is_table or place == 0 or set(names) <= set(fields.COLUMNS)):
+            is_prose = f"{separator} " in line and len({*names} & {*fields.COLUMNS}) == 1
+            if len(names) > 1 and (is_table or not is_prose):
                 return index, separator
             # A lone "Prompts" may be the title of a wider table further down.
             if len(names) == 1 and (is_table or place == 0):
@@ -162,4 +163,4 @@ def _json_cells(line: str) -> Cells | str:
         _check_names([name for name, _ in cells])
     except InvalidRequest as problem:
         return str(problem)
-    return cells if record.get("prompt", True) and cells else "the prompt is empty"
+    return cells if str(dict(cells).get("prompt") or "").strip() else "the prompt is empty"

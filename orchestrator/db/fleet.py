@@ -37,7 +37,7 @@ def read() -> Query[Fleet]:
                     'probe_in', CASE WHEN probe_at IS NOT NULL
                                      THEN greatest(extract(epoch FROM probe_at - now()), 0) END,
                     'paused_for', greatest(extract(epoch FROM paused_until - now()), 0),
-                    'changed_ago', extract(epoch FROM now() - greatest(changed_at, 'epoch')))
+                    'changed_ago', extract(epoch FROM now() - nullif(changed_at, '-infinity')))
                 FROM orchestrator.circuits WHERE probe_at IS NOT NULL OR paused_until > now()),
             'adverts', ARRAY(
                 SELECT DISTINCT jsonb_build_object('routes', routes, 'keys', keys)

@@ -20,6 +20,7 @@ from orchestrator.domain.generation import MediaKind
 from orchestrator.domain.request import FEATURES
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_LOOKS_LIKE_A_KEY = re.compile(r"(?=.*[a-z])(?=.*\d)[\w-]{20,}")
 # These carry the request itself, or change the shape of the answer.
 RESERVED_FIELDS = frozenset({"model", "prompt", "messages", "stream", "image", "mask"})
 
@@ -75,11 +76,16 @@ class ProviderEntry(Entry):
     @field_validator("api_key_env")
     @classmethod
     def _names_a_variable(cls, name: str | None) -> str | None:
-        # Some vendors' keys are valid identifiers, but long ones with lower case and digits.
-        looks_like_key = re.fullmatch(r"(?=.*[a-z])(?=.*\d).{20,}", name or "")
-        if name is not None and (looks_like_key or not name.isidentifier()):
+        if name is not None and (_LOOKS_LIKE_A_KEY.fullmatch(name) or not name.isidentifier()):
             raise ValueError("expected the name of an environment variable, never the key itself")
         return name
+
+    @field_validator("api_key_file")
+    @classmethod
+    def _names_a_file(cls, path: str | None) -> str | None:
+        if path is not None and (_LOOKS_LIKE_A_KEY.fullmatch(path) or not path):
+            raise ValueError("expected a path such as ./key.txt, never the key itself")
+        return path
 
     @model_validator(mode="after")
     def _one_key_source(self) -> Self:

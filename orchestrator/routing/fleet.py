@@ -27,7 +27,8 @@ class Breaker(Record):
     key_id: str
     probe_in: float | None
     paused_for: float | None
-    changed_ago: float
+    # None for a key that has yet to be tried, and gets one probe because another circuit is open.
+    changed_ago: float | None
     error: Error | None
 
 
@@ -65,7 +66,7 @@ class Fleet(Record):
 
     def open_breaker(self, member: Member, key_id: str) -> Breaker | None:
         """The breaker, if any, that stops calls to the member with this key."""
-        found = (self.breaker(member, key_id), self.breaker(member, ANY_KEY))
+        found = (self.breaker(member, ANY_KEY), self.breaker(member, key_id))
         return next((b for b in found if b and b.probe_in is not None), None)
 
     def outage(self, member: Member, route: str) -> Outage | None:
@@ -85,7 +86,8 @@ class Fleet(Record):
             source = provider.config["api_key_env"] or provider.config["api_key_file"]
             return Outage(f"no worker has a key in {source}" if source else "no worker serves it")
         breakers = [breaker for key in keys if (breaker := self.open_breaker(member, key))]
-        if len(breakers) < len(keys):
+        # A new key's first call is waited for, so that it sends no jobs to a dearer tier.
+        if len(breakers) < len(keys) or any(b.changed_ago is None for b in breakers):
             return None
         return Outage(f"its breaker is open ({breakers[0].error})", breakers[0])
 

@@ -53,9 +53,7 @@ def decode(data: bytes) -> tuple[ImageInfo, bytes]:
     """Prove that the image decodes. Returns what it is, and its WebP thumbnail."""
     info = identify(data)
     with _decoding():
-        small = pyvips.Image.thumbnail_buffer(
-            data, THUMBNAIL_EDGE, size="down", option_string="fail_on=error"
-        ).copy_memory()
+        small = _shrink(data, info).copy_memory()
         # Metadata is dropped: it may hold a location or a prompt.
         return info, _as_srgb(small).webpsave_buffer(Q=80, effort=1, keep=0)
 
@@ -80,6 +78,19 @@ def plain_mask(data: bytes, image: ImageInfo) -> bytes:
         if white.max() == 0:
             raise BadImage("has no white; paint the area to edit white on black")
         return bytes(white.pngsave_buffer(bitdepth=1, keep=0))
+
+
+def _shrink(data: bytes, info: ImageInfo) -> Any:
+    if info.mime_type == "image/jpeg":
+        image = pyvips.Image.new_from_buffer(data, "", access="sequential", fail_on="error")
+        if image.interpretation == "cmyk" and not image.get_typeof("icc-profile-data"):
+            # Converted as browsers do it. libvips would assume a printing press, and look dull.
+            light = image.invert()
+            rgb = (light[:3] * light[3] / 255).cast("uchar").copy(interpretation="srgb")
+            return rgb.thumbnail_image(THUMBNAIL_EDGE, size="down")
+    return pyvips.Image.thumbnail_buffer(
+        data, THUMBNAIL_EDGE, size="down", option_string="fail_on=error"
+    )
 
 
 def _as_srgb(image: Any) -> Any:

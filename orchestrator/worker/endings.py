@@ -4,10 +4,9 @@ import time
 
 from orchestrator.db import upkeep
 from orchestrator.domain.errors import Stalled
-from orchestrator.routing.fleet import Outage
-from orchestrator.routing.lane import Lane
-from orchestrator.routing.waiting import explain_wait
+from orchestrator.routing.fleet import Breaker, Outage
 from orchestrator.worker.runtime import Runtime
+from orchestrator.worker.view import View
 
 
 async def is_drained(runtime: Runtime, since: float) -> bool:
@@ -20,47 +19,39 @@ async def is_drained(runtime: Runtime, since: float) -> bool:
     queued = [lane for lane in lanes["queued"] if view.serves(lane)]
     if not queued:
         return True
-    if lanes["overdue"] or not all(map(view.outages, queued)):
+    # Upkeep is about to fail the jobs that are overdue or abandoned.
+    if lanes["overdue"] or any(map(view.removed_providers, queued)):
         return False
-    await view.refresh()
-    uptime = time.monotonic() - since
-    if all(_needs_person(runtime, lane, uptime) for lane in queued):
-        causes = {explain_wait(Lane.parse(q), view.snapshot(q), view.fleet) for q in queued}
-        raise Stalled(f"the remaining jobs cannot run: {'; '.join(sorted(causes))}")
+    if all(map(view.outages, queued)):
+        await view.refresh()
+        uptime = time.monotonic() - since
+        if all(_needs_person(view, lane, uptime) for lane in queued):
+            causes = sorted(set(map(view.explain_wait, queued)))
+            raise Stalled(f"the remaining jobs cannot run: {'; '.join(causes)}")
     return False
 
 
-def all_members_down(runtime: Runtime, lane: str) -> bool:
-    """Whether the lane's every member is down, with no probe due that might show otherwise."""
-    outages = runtime.view.outages(lane)
-    return bool(outages) and not any(_probe_is_due(runtime, outage) for outage in outages)
-
-
-def _needs_person(runtime: Runtime, lane: str, uptime: float) -> bool:
+async def check_can_run(runtime: Runtime, lane: str) -> None:
+    """Raise `Stalled` if every member is down, and no probe is due that might show otherwise."""
     view = runtime.view
-    members = view.snapshot(lane).members
-    providers = [members[index].provider for index in Lane.parse(lane).usable]
-    if view.fleet.providers.keys().isdisjoint(providers):
-        return False  # Upkeep is about to fail these jobs.
+    await view.refresh([lane])
+    if not view.serves(lane):
+        raise Stalled(f"this worker does not serve the route {view.snapshot(lane).route!r}")
+    outages = view.outages(lane)
+    if outages and all(breaker.probe_in for breaker in _ours_to_probe(view, outages)):
+        raise Stalled(view.explain_wait(lane))
+
+
+def _needs_person(view: View, lane: str, uptime: float) -> bool:
     outages = view.outages(lane)
     # A refusal from before this run may have been mended since, so its probe is waited for.
-    return bool(outages) and all(
-        outage.needs_person
-        and not (_can_probe(runtime, outage) and _is_older(outage, uptime))
-        and not _probe_is_due(runtime, outage)
-        for outage in outages
+    just_confirmed = all(
+        breaker.probe_in and (breaker.changed_ago or 0) < uptime
+        for breaker in _ours_to_probe(view, outages)
     )
+    return bool(outages) and just_confirmed and all(outage.needs_person for outage in outages)
 
 
-def _can_probe(runtime: Runtime, outage: Outage) -> bool:
-    return outage.breaker is not None and outage.breaker.provider in runtime.view.providers
-
-
-def _probe_is_due(runtime: Runtime, outage: Outage) -> bool:
-    return (
-        _can_probe(runtime, outage) and outage.breaker is not None and not outage.breaker.probe_in
-    )
-
-
-def _is_older(outage: Outage, seconds: float) -> bool:
-    return outage.breaker is not None and outage.breaker.changed_ago > seconds
+def _ours_to_probe(view: View, outages: list[Outage]) -> list[Breaker]:
+    breakers = (outage.breaker for outage in outages)
+    return [breaker for breaker in breakers if breaker and breaker.provider in view.providers]

@@ -14,6 +14,7 @@ from orchestrator.routing import selection
 from orchestrator.routing.fleet import Advert, Fleet, LiveProvider, Outage
 from orchestrator.routing.lane import NEW, Lane
 from orchestrator.routing.snapshot import Snapshot
+from orchestrator.routing.waiting import explain_wait
 from orchestrator.worker.patience import log
 
 
@@ -72,6 +73,15 @@ class View:
 
     def outages(self, lane: str) -> list[Outage]:
         return self.fleet.outages(Lane.parse(lane), self.snapshot(lane))
+
+    def explain_wait(self, lane: str) -> str:
+        return explain_wait(Lane.parse(lane), self.snapshot(lane), self.fleet)
+
+    def removed_providers(self, lane: str) -> list[str]:
+        """The lane's providers if every one of them was removed, and otherwise none."""
+        members = self.snapshot(lane).members
+        names = {members[index].provider for index in Lane.parse(lane).usable}
+        return sorted(names) if names.isdisjoint(self.fleet.providers) else []
 
     async def _fetch(self, ids: set[int]) -> dict[int, Snapshot]:
         missing = ids - self._snapshots.keys()

@@ -61,7 +61,8 @@ class Worker:
     def process_one(self, job_id: str | None = None) -> Generation | None:
         """Take that job, or the next ready one, through its failovers to its end.
 
-        Returns it still queued if all of its members are down, and None if no job was ready.
+        Returns None if no job was ready. Raises `Stalled`, and leaves the job queued, where all
+        of its members are down.
         """
         return self._block(self.process_one_async(job_id), handle_signals=False)
 
@@ -186,7 +187,5 @@ async def _advance(runtime: Runtime, job_id: str) -> float | None:
         return None
     pause = await runtime.claimer.claim(job_id, most=1)
     if pause and not runtime.jobs and (place := await runtime.watch.run(jobs.place(job_id))):
-        await runtime.view.refresh([place.lane])
-        if not runtime.view.serves(place.lane) or endings.all_members_down(runtime, place.lane):
-            return None
+        await endings.check_can_run(runtime, place.lane)
     return min(pause, ENDING_POLL)

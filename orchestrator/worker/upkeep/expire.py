@@ -4,8 +4,6 @@ import asyncio
 
 from orchestrator.db import upkeep
 from orchestrator.db.link import Link
-from orchestrator.routing.lane import Lane
-from orchestrator.routing.waiting import explain_wait
 from orchestrator.worker.patience import log
 from orchestrator.worker.view import View
 
@@ -18,25 +16,19 @@ class Expire:
         self._view = view
 
     async def step(self) -> None:
-        await self.expire()
-        await asyncio.sleep(EVERY)
-
-    async def expire(self) -> None:
         while count := await self._fail_a_batch():
             log.warning("failed queued jobs that can no longer run", extra={"count": count})
+        await asyncio.sleep(EVERY)
 
     async def _fail_a_batch(self) -> int:
         lanes = await self._link.run(upkeep.live_lanes())
         await self._view.learn(lanes["queued"] + lanes["overdue"])
         count = 0
         for lane in lanes["overdue"]:
-            waited = explain_wait(Lane.parse(lane), self._view.snapshot(lane), self._view.fleet)
-            message = f"its time ran out in the queue: {waited}"
+            message = f"its time ran out in the queue: {self._view.explain_wait(lane)}"
             count += await self._link.run(upkeep.fail_overdue(lane, message))
         for lane in lanes["queued"]:
-            members = self._view.snapshot(lane).members
-            providers = sorted({members[index].provider for index in Lane.parse(lane).usable})
-            if self._view.fleet.providers.keys().isdisjoint(providers):
+            if providers := self._view.removed_providers(lane):
                 message = f"every provider that it could use was removed: {', '.join(providers)}"
                 count += await self._link.run(upkeep.fail_abandoned(lane, providers, message))
         return count

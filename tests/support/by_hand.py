@@ -1,0 +1,66 @@
+"""Plays a worker one statement at a time, so that a test decides the order of everything."""
+
+from datetime import timedelta
+from uuid import uuid4
+
+from orchestrator.db import fleet, leases, upkeep
+from orchestrator.db.pool import Pool
+from orchestrator.domain.failure import Failure
+from orchestrator.domain.lease import Settlement
+from orchestrator.routing import selection
+from orchestrator.routing.fleet import Advert
+from orchestrator.routing.lane import Lane
+from orchestrator.worker import outcome
+
+PERIOD = timedelta(seconds=15)
+
+
+class ByHand:
+    def __init__(self, database_url):
+        self.pool = Pool(lambda: database_url)
+
+    def offers(self, key="key"):
+        self._claim(0, {})  # Wakes the jobs whose back-off is over.
+        lanes = self.pool.run(upkeep.live_lanes())["queued"]
+        view, keys = self._fleet(key)
+        return {
+            lane: selection.offers(Lane.parse(lane), self._snapshot(lane), view, keys)
+            for lane in lanes
+        }
+
+    def claim(self, slots=1, key="key", offers=None):
+        return self._claim(slots, self.offers(key) if offers is None else offers)
+
+    def end(self, lease, code=None, **failure):
+        """Succeed, or fail with that code. Says whether the lease still held."""
+        if code is None:
+            settlement = success(lease)
+        else:
+            view, _ = self._fleet("key")
+            error = Failure(code, "by hand", **failure)
+            settlement = outcome.failed(lease, error, self._snapshot(lease.lane), view)
+            settlement.delay = 0
+        return self.pool.run(leases.settle([settlement])) == []
+
+    def play(self, *codes):
+        """Claim one job for each code, and end it so."""
+        for code in codes:
+            [lease] = self.claim()
+            self.end(lease, code)
+
+    def _claim(self, slots, offers):
+        request = leases.Claim("by-hand", str(uuid4()), PERIOD, slots, offers, None, False)
+        return self.pool.run(leases.claim(request)).leases
+
+    def _fleet(self, key):
+        view = self.pool.run(fleet.read())
+        keys = dict.fromkeys(view.providers, key)
+        return view.model_copy(update={"adverts": [Advert(routes=None, keys=keys)]}), keys
+
+    def _snapshot(self, lane):
+        [snapshot] = self.pool.run(fleet.snapshots([Lane.parse(lane).snapshot_id])).values()
+        return snapshot
+
+
+def success(lease, **more):
+    return Settlement(lease.id, lease.token, "succeeded", "yes", status="succeeded", **more)

@@ -1,0 +1,144 @@
+"""Workers and clients through outages of PostgreSQL and of S3."""
+
+from concurrent.futures import ThreadPoolExecutor
+from signal import SIGTERM
+
+import httpx
+import pytest
+from psycopg.conninfo import conninfo_to_dict
+
+from orchestrator.testing import Databases, Gate, Reply, Sandbox
+from tests.support.proxy import Proxy
+from tests.support.samples import enqueue, opened, picture, stored_files, story
+
+
+@pytest.fixture
+def database_proxy(sandbox, cli):
+    """Between the commands and PostgreSQL. The test's own client goes direct."""
+    direct = conninfo_to_dict(sandbox.database_url)
+    with Proxy(f"{direct['host']}/.s.PGSQL.{direct['port']}") as proxy:
+        cli.env["ORCHESTRATOR_DATABASE_URL"] = (
+            f"postgres://{direct['user']}@127.0.0.1:{proxy.port}/{direct['dbname']}"
+        )
+        yield proxy
+
+
+@pytest.fixture
+def store_proxy(s3, s3_sandbox, bare_cli):
+    with Proxy(s3.port) as proxy:
+        bare_cli.env |= s3_sandbox.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.port}"}
+        yield proxy
+
+
+def test_an_edit_lands_in_s3_behind_a_signed_link(s3_sandbox, bucket):
+    client = s3_sandbox.client
+    job = client.enqueue("a fox", route="image", owner="../u1", inputs=[picture()], size="600x300")
+    s3_sandbox.drain()
+    [output] = client.get(job.id).outputs
+    assert s3_sandbox.provider.calls[0].files == [("image", "image/png", picture())]
+    assert httpx.get(client.url(output)).content == client.read(output)
+    thumbnail = httpx.get(client.url(output, thumbnail=True))
+    assert (thumbnail.headers["content-type"], opened(thumbnail.content).size) == (
+        "image/webp",
+        (256, 128),
+    )
+    folder = "/".join(output.key.split("/")[1:3])
+    assert folder.endswith(job.id)
+    assert [stored.key for stored in bucket.objects.all()] == [
+        f"app/{key}" for key in (f"inputs/{folder}/1.png", output.key, output.thumbnail_key)
+    ]
+
+
+def test_a_worker_claims_nothing_until_it_can_write(s3_sandbox, bare_cli, store_proxy):
+    store_proxy.cut()
+    job = s3_sandbox.client.enqueue("a fox", route="image")
+    bare_cli.start("worker").wait_for("retrying", "the store")
+    assert "the store" in bare_cli("worker", "--drain", code=1).stderr
+    assert s3_sandbox.provider.calls == []
+    store_proxy.mend()
+    assert s3_sandbox.client.wait(job.id, 30).status == "succeeded"
+
+
+def test_a_store_outage_stops_claims_and_buys_nothing_twice(s3_sandbox, bare_cli, store_proxy):
+    client, provider = s3_sandbox.client, s3_sandbox.provider
+    worker = bare_cli.worker("--lease", 1)
+    store_proxy.cut()
+    paid = client.enqueue("a fox", route="image")
+    worker.wait_for("retrying", paid.id)
+    later = client.enqueue("a fox", route="image")
+    worker.wait_for("retrying", "claiming")
+    assert len(provider.calls) == 1
+    store_proxy.mend()
+    for job in client.as_completed([paid.id, later.id], 30):
+        assert story(job) == [("simulated", "succeeded")]
+
+
+def test_results_outlast_a_crash_of_postgres(tmp_path, bare_cli):
+    with (
+        Databases(tmp_path) as databases,
+        Sandbox(databases.cluster.url("migrated"), str(tmp_path / "objects")) as sandbox,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        early, late = Gate(), Gate()
+        sandbox.provider.script(*[Reply(gate=early), Reply(gate=late)] * 10)
+        bare_cli.env |= sandbox.env
+        workers = [bare_cli.worker("--lease", 2, "--concurrency", 10) for _ in range(2)]
+        ids = enqueue(sandbox.client, 20, route="image")
+        sandbox.provider.wait_for_calls(20)
+        [cancelled] = enqueue(sandbox.client, 1, route="text")
+        waiting = sandbox.client.as_completed([sandbox.client.cancel(cancelled).id, *ids], 60)
+        next(waiting)  # The wait has begun, and must outlast the crash too.
+        rest = thread.submit(list, waiting)
+
+        databases.cluster.stop("immediate")
+        early.open()
+        for worker in workers:
+            worker.wait_for("retrying", "renewing leases")
+        databases.cluster.start()
+        late.open()
+
+        assert [story(job) for job in rest.result()] == [[("simulated", "succeeded")]] * 20
+        assert len(sandbox.provider.calls) == 20
+
+
+def test_a_finalize_whose_answer_is_lost_keeps_its_objects(sandbox, cli, database_proxy):
+    worker = cli.worker()
+    database_proxy.lose_answer(b"orchestrator.settle")
+    job = sandbox.client.enqueue("a fox", route="image")
+    worker.wait_for('"succeeded"').signal(SIGTERM)
+    assert worker.exit_code() == 0
+    assert database_proxy.lost_an_answer.is_set()
+    [output] = sandbox.client.get(job.id).outputs
+    assert stored_files(sandbox) == [output.key, output.thumbnail_key]
+
+
+def test_a_claim_whose_answer_is_lost_spends_no_attempt(sandbox, cli, database_proxy):
+    cli.worker()
+    database_proxy.lose_answer(b"orchestrator.claim", answer=b'"token"')
+    job = sandbox.client.wait(sandbox.client.enqueue("a fox", route="text").id, 30)
+    assert database_proxy.lost_an_answer.is_set()
+    assert story(job) == [("simulated", "succeeded")]
+
+
+def test_a_worker_waits_for_a_database_that_is_not_there_yet(sandbox, cli, database_proxy):
+    database_proxy.cut()
+    cli.start("worker").wait_for("retrying")
+    assert len(cli("worker", "--drain", code=1).stderr.splitlines()) == 1
+    database_proxy.mend()
+    job = sandbox.client.enqueue("a fox", route="text")
+    assert sandbox.client.wait(job.id, 30).status == "succeeded"
+
+
+def test_an_idle_worker_stops_during_an_outage(cli, database_proxy):
+    worker = cli.worker()
+    database_proxy.cut()
+    worker.wait_for("retrying").signal(SIGTERM)
+    assert worker.exit_code() == 0
+
+
+def test_a_client_replaces_connections_that_were_closed_on_it(client, sql):
+    client.enqueue("before", route="text")
+    sql("""SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
+           WHERE datname = current_database() AND application_name = 'orchestrator'""")
+    client.enqueue("after", route="text")
+    assert [job.prompt for job in client.list()] == ["after", "before"]
