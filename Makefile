@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test lint format postgres s3
+.PHONY: install demo test bench lint format postgres s3
 
 install: $(VENV)/.base postgres
 
@@ -12,6 +12,9 @@ demo: install
 
 test: lint postgres s3
 	$(BIN)/pytest --numprocesses 3
+
+bench: $(VENV)/.dev $(VENV)/peers/.done postgres s3
+	$(BIN)/python -m benchmarks.compare $(VENV)/peers/bin/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,4 +41,9 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+$(VENV)/peers/.done: benchmarks/peers.txt | $(BIN)/pip
+	$(BIN)/python -m venv $(VENV)/peers
+	$(VENV)/peers/bin/pip install --quiet --requirement $<
 	@touch $@

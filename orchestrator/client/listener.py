@@ -20,6 +20,13 @@ class Listener:
         self._conninfo = conninfo
         self._start_afresh()
 
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._callbacks: defaultdict[str, set[Callback]] = defaultdict(set)
+        self._running = False
+        self._stay_until = 0.0
+
     def subscribe(self, ids: Collection[str], callback: Callback) -> None:
         if self._pid != os.getpid():  # A fork copies no thread.
             self._start_afresh()
@@ -39,13 +46,6 @@ class Listener:
             self._stay_until = time.monotonic() + LINGER
 
     def close(self) -> None:
-        self._stay_until = 0.0
-
-    def _start_afresh(self) -> None:
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._callbacks: defaultdict[str, set[Callback]] = defaultdict(set)
-        self._running: bool = False
         self._stay_until = 0.0
 
     def _is_needed(self) -> bool:

@@ -116,6 +116,9 @@ def code_for_status(status: int) -> Code:
 
 async def _read(response: httpx.Response, max_bytes: int) -> bytes:
     chunks, size = [], 0
+    if "content-encoding" not in response.headers:  # A large chunk could inflate past the cap.
+        # The transport's 16 kB would take an image through several generators hundreds of times.
+        response.stream.CHUNK_SIZE = 4_000_000  # type: ignore[union-attr]
     try:
         async for chunk in response.aiter_bytes():
             chunks.append(chunk)
