@@ -34,6 +34,7 @@ def pause(sql):
     """Ends the pause, and gives how long it was."""
 
     def end():
+        sql("UPDATE orchestrator.queue SET parked_until = NULL")
         [row] = sql(
             """UPDATE orchestrator.circuits
                SET paused_until = now(), paused_at = now() - (paused_until - paused_at)
@@ -195,3 +196,28 @@ def test_a_rate_limited_job_stays_in_its_tier(sandbox, by_hand):
         by_hand.end(by_hand.claim()[0], "rate_limited", wait=60)
     assert by_hand.claim() == []
     assert {attempt.provider for attempt in sandbox.client.get(job_id).attempts} == {"a", "b"}
+
+
+def test_an_urgent_job_that_always_fails_does_not_take_every_probe(client, by_hand, cool_down):
+    enqueue(client, 6)
+    by_hand.play(*["unavailable"] * 5)
+    [urgent] = enqueue(client, 1, priority="high")
+    probed_by = set()
+    for _ in range(30):
+        cool_down()
+        [probe] = by_hand.claim()
+        probed_by.add(probe.id)
+        by_hand.end(probe, "unavailable")
+    assert probed_by > {urgent}
+
+
+def test_a_job_that_is_always_rate_limited_lets_others_through(client, by_hand, pause, sql):
+    enqueue(client, 1)
+    for _ in range(2):
+        by_hand.play("rate_limited")
+        pause()
+    by_hand.play("rate_limited")
+    [other] = enqueue(client, 1)
+    sql("UPDATE orchestrator.queue SET parked_until = parked_until - interval '4 s'")
+    sql("UPDATE orchestrator.circuits SET paused_until = paused_until - interval '4 s'")
+    assert [lease.id for lease in by_hand.claim(2)] == [other]

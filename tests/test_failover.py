@@ -225,3 +225,30 @@ def test_a_worker_runs_inside_a_host_event_loop(sandbox):
 
     job, tasks_left = asyncio.run(host())
     assert (job.status, tasks_left) == ("succeeded", set())
+
+
+def test_an_unreadable_input_fails_its_own_job_and_holds_up_no_other(sandbox, tmp_path):
+    sandbox.apply(routes("a", kind="image", route="max_failover = 0"))
+    bad = sandbox.client.enqueue("a fox", inputs=[picture()])
+    [stored] = tmp_path.rglob("1.png")
+    stored.unlink()
+    stored.mkdir()
+    [other] = enqueue(sandbox.client, 1)
+    sandbox.drain(concurrency=1)
+    assert "cannot be read" in sandbox.client.get(bad.id).error.message
+    assert sandbox.client.get(other).status == "succeeded"
+
+
+def test_a_provider_entry_that_a_worker_cannot_use_stops_no_other(sandbox, sql):
+    sandbox.apply(routes("a", "b", "c, tier = 1", a="api_key_file = '~no-such-user/key'"))
+    sql("""UPDATE orchestrator.providers SET config = config || '{"kind": "later"}'
+           WHERE name = 'b'""")
+    assert story(run(sandbox)) == [("c", "succeeded")]
+
+
+def test_a_result_that_the_database_refuses_leaves_no_object(sandbox, sql):
+    sandbox.apply(routes("a", kind="image", route="max_failover = 0"))
+    sql("""ALTER TABLE orchestrator.generations
+           ADD CHECK (1 / (1 - jsonb_array_length(outputs)) > 0)""")
+    assert story(run(sandbox)) == [("a", "internal")]
+    assert stored_files(sandbox) == []

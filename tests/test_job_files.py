@@ -29,7 +29,7 @@ def table(rows, separator=","):
 def read(tmp_path):
     def read(content, name="jobs.csv"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_jobs(tmp_path / name)
+        return read_jobs(tmp_path / name, allowed_params=["background"])
 
     return read
 
@@ -62,6 +62,15 @@ def test_a_saved_variant_reads_like_the_clean_file(read, variant):
 
 def test_rows_are_named_by_the_line_they_start_on(read):
     assert list(read("Title\n\n" + CLEAN + "\nlast,c,,\n").requests) == [4, 5, 8]
+
+
+def test_a_column_of_notes_is_kept_as_metadata(read):
+    file = read("SKU,prompt,Notes\n007,a fox,\n008,a hare,urgent\n")
+    assert file.notes == ["sku", "notes"]
+    assert file.requests == {
+        2: {"prompt": "a fox", "metadata": {"sku": "007"}},
+        3: {"prompt": "a hare", "metadata": {"sku": "008", "notes": "urgent"}},
+    }
 
 
 def test_tab_separated_text_is_a_table(read):
@@ -124,7 +133,8 @@ def test_a_doubtful_row_is_named(read, row, message):
     ("content", "name", "message"),
     [
         ("prompt,sead\na,1", "a.csv", "line 1: unknown column 'sead'; did you mean 'seed'"),
-        ("prompt,notes\na,1", "a.csv", "name it metadata.notes"),
+        ("prompt,Aspect Ratio\na,1", "a.csv", "name it metadata.aspect_ratio"),
+        ("prompt,background\na,1", "a.csv", "name it param.background"),
         ("prompt,key,Key\na,1,2", "a.csv", "'key' appears twice"),
         ("a fox,1\na hare,2", "a.csv", "no header with a `prompt` column"),
         ("prompt\ncafé".encode("cp1252"), "a.csv", "line 2 is not UTF-8"),

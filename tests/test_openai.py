@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 from email.utils import formatdate
 from time import time
 
@@ -193,6 +194,7 @@ def test_a_cut_off_text_is_kept_with_a_warning(generate, server):
         (error(402, code=402), "quota"),
         (error(402, code=402, metadata={"reason": "in_flight_budget_exhausted"}), "rate_limited"),
         (error(429, code="rate_limit_exceeded"), "rate_limited"),
+        (error(429, message="Request too large for m on tokens per min"), "invalid_request"),
         (error(401, code="invalid_api_key"), "unauthorized"),
         (error(403), "unauthorized"),
         (error(400, code="model_not_found"), "model_not_found"),
@@ -268,6 +270,22 @@ def test_a_key_follows_no_redirect(generate, server, simulator):
     failure = failure_of(generate, key="k-123", entry={"auth_header": "api-key"})
     assert "redirects are not followed" in failure.message
     assert elsewhere.calls == []
+
+
+def test_one_bad_image_does_not_cost_the_others(generate, server):
+    good = {"b64_json": base64.b64encode(picture()).decode()}
+    server.always(Reply(json={"data": [good, {"b64_json": "a"}, good]}))
+    assert generate(n=3).images == [picture()] * 2
+
+
+def test_only_an_encoding_that_inflates_within_bounds_is_read(generate, server):
+    once = gzip.compress(b'{"choices": [{"message": {"content": "zipped"}}]}')
+    server.script(
+        Reply(body=once, headers={"Content-Encoding": "gzip"}),
+        Reply(body=gzip.compress(once), headers={"Content-Encoding": "gzip, gzip"}),
+    )
+    assert generate("text").texts == ["zipped"]
+    assert "encoding" in failure_of(generate, "text").message
 
 
 def test_an_oversized_answer_is_refused(generate, server):

@@ -142,3 +142,18 @@ def test_a_client_replaces_connections_that_were_closed_on_it(client, sql):
            WHERE datname = current_database() AND application_name = 'orchestrator'""")
     client.enqueue("after", route="text")
     assert [job.prompt for job in client.list()] == ["after", "before"]
+
+
+def test_a_worker_that_starts_during_an_outage_gives_others_time_to_renew(
+    sandbox, cli, database_proxy, by_hand, sql
+):
+    [job_id] = enqueue(sandbox.client, 1, route="text")
+    by_hand.claim()
+    sql("SELECT pg_sleep_until(pg_postmaster_start_time() + interval '3 s')")
+    sql("UPDATE orchestrator.leases SET expires_at = now(), duration = '3 s'")
+    database_proxy.cut()
+    cli.start("worker").wait_for("retrying")
+    [mended] = sql("SELECT now()")
+    database_proxy.mend()
+    second_attempt = sandbox.client.wait(job_id, 30).attempts[1]
+    assert (second_attempt.started_at - mended["now"]).total_seconds() >= 3

@@ -37,6 +37,7 @@ def parse(text):
         (routes("a", a="timeout = 'soon'"), 'such as "90s"'),
         (routes("a", a="base_url = 'api.example/v1'"), "expected a URL"),
         (routes("a", a="base_url = 'http://localhost:port'"), "providers.a: base_url"),
+        (routes("a", a="base_url = 'http://127.0.0.256/v1'"), "Invalid IPv4 address"),
         (routes("a", a="download_hosts = ['cdn']"), "expected HOST:PORT"),
         (routes("a", a="api_key_env = 'A'\napi_key_file = 'b'"), "not both"),
         (routes(), "members: List should have at least 1 item"),

@@ -242,3 +242,24 @@ def test_a_secret_that_a_provider_echoes_appears_nowhere(sandbox, cli):
     assert sandbox.client.get(job.id).outputs[0].text == "it is [redacted]"
     assert "[redacted]" in log
     assert secret[:8] not in log + dump
+
+
+def test_a_stopping_worker_no_longer_offers_its_keys(sandbox, cli, gate, sql):
+    worker = cli.worker()
+    start_a_call(sandbox)
+    worker.signal(SIGTERM)
+    worker.wait_for("finishing")
+    assert sql("SELECT stopped FROM orchestrator.workers") == [{"stopped": True}]
+
+
+def test_a_second_signal_ends_a_claim_that_is_blocked(sandbox, cli, sql):
+    worker = cli.worker()
+    sql("SELECT pg_advisory_lock(hashtext('orchestrator.claim'))")
+    sandbox.client.enqueue("a fox", route="text")
+    waiters = """SELECT 1 FROM pg_stat_activity
+                 WHERE wait_event = 'advisory' AND datname = current_database()"""
+    while not sql(waiters):
+        sql("SELECT pg_sleep(0.02)")
+    worker.signal(SIGTERM)
+    worker.signal(SIGINT)
+    assert worker.popen.wait(20) == 0  # Its connection would give up only after 30 s.

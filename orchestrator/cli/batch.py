@@ -17,6 +17,7 @@ from orchestrator.cli.timeline import describe_cost
 from orchestrator.cli.waiting import explaining
 from orchestrator.client.client import Client
 from orchestrator.client.submission import Submission
+from orchestrator.db import fleet
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.generation import Generation
 
@@ -25,8 +26,9 @@ PROBLEMS_SHOWN = 20
 
 def enqueue_file(client: Client, path: Path, defaults: dict[str, Any]) -> dict[int, Generation]:
     """Gives each line's job."""
+    routes = client._backend.run(fleet.current_config())["routes"].values()
     try:
-        file = read_jobs(path)
+        file = read_jobs(path, {name for route in routes for name in route["allow_params"]})
     except InvalidRequest as problem:
         raise InvalidRequest(f"{path}: {problem}") from None
     lines = list(file.requests)
@@ -41,6 +43,8 @@ def enqueue_file(client: Client, path: Path, defaults: dict[str, Any]) -> dict[i
         file.problems |= {lines[index]: why for index, why in refusal.problems.items()}
     if file.problems:
         raise _refusal(path, file)
+    if file.notes:
+        say(f"Kept as metadata, and not sent to providers: {', '.join(file.notes)}.")
     repeats = f"; {submission.repeats:,} more had been already" if submission.repeats else ""
     say(f"Enqueued {counted(len(jobs) - submission.repeats, 'job')}{repeats}.")
     return dict(zip(lines, jobs, strict=True))

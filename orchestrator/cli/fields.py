@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from orchestrator.domain.errors import InvalidRequest, unknown_name
+from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.request import PORTABLE_PARAMS
 
 COLUMNS = (
@@ -14,9 +16,14 @@ COLUMNS = (
     *PORTABLE_PARAMS,
 )
 REPEATABLE = ("input", "param")
+_SETTING_WORDS = {
+    *("aspect", "count", "height", "image", "images", "key", "mask", "model", "negative"),
+    *("quality", "ratio", "resolution", "seed", "size", "steps", "style", "tokens", "width"),
+}
 _PREFIXED = re.compile(r"(param|metadata)s?[ .:_]+(.+)", re.IGNORECASE)
 
 
+@lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
     """The one spelling of a heading: `Negative Prompt` and `--negative-prompt` are the same."""
     heading = heading.strip().lstrip("-")
@@ -27,10 +34,21 @@ def column_name(heading: str) -> str:
     return re.sub(r"^(input|param|prompt)s$|^(input)_?\d+$", r"\1\2", name)
 
 
-def check_column(name: str) -> None:
-    if name not in COLUMNS and not name.startswith(("param.", "metadata.")):
-        problem = unknown_name("column", name, COLUMNS)
-        raise InvalidRequest(f"{problem} (to keep it with the job, name it metadata.{name})")
+def is_known(name: str) -> bool:
+    return name in COLUMNS or name.startswith(("param.", "metadata."))
+
+
+def check_is_a_note(name: str, allowed_params: Collection[str]) -> None:
+    """Refuse an unknown column that may have been meant to change what is bought."""
+    if name in allowed_params:
+        advice = f"name it param.{name} to send it"
+    elif nearest := get_close_matches(name, [*COLUMNS, *allowed_params], n=1, cutoff=0.75):
+        advice = f"did you mean {nearest[0]!r}? Correct it"
+    elif _SETTING_WORDS.intersection(name.split("_")):
+        advice = f"use one of {', '.join(COLUMNS)}"
+    else:
+        return
+    raise InvalidRequest(f"unknown column {name!r}; {advice}, or name it metadata.{name}")
 
 
 def to_request(cells: Iterable[tuple[str, Any]], folder: Path) -> dict[str, Any]:

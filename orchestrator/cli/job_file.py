@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -24,16 +24,29 @@ Cells = list[tuple[str, Any]]
 
 @dataclass
 class JobFile:
-    """Both are by line number."""
+    """Requests and problems are by line number."""
 
+    allowed_params: Collection[str]
     requests: dict[int, dict[str, Any]] = field(default_factory=dict)
     problems: dict[int, str] = field(default_factory=dict)
+    # Columns such as a remark or a product number, which are kept as metadata.
+    notes: list[str] = field(default_factory=list)
+
+    def columns(self, headings: Iterable[str]) -> list[str]:
+        names = [fields.column_name(heading) for heading in headings]
+        for name in filter(None, names):
+            if names.count(name) > 1 and name not in fields.REPEATABLE:
+                raise InvalidRequest(f"the column {name!r} appears twice")
+            if not fields.is_known(name) and name not in self.notes:
+                fields.check_is_a_note(name, self.allowed_params)
+                self.notes.append(name)
+        return [f"metadata.{name}" if name in self.notes else name for name in names]
 
 
-def read_jobs(path: Path) -> JobFile:
+def read_jobs(path: Path, allowed_params: Collection[str] = ()) -> JobFile:
     lines = list(io.StringIO(_text(path), newline=None))
-    found = JobFile()
-    for line, cells in _records(lines, path.suffix.lower()):
+    found = JobFile(allowed_params)
+    for line, cells in _records(lines, path.suffix.lower(), found):
         try:
             if isinstance(cells, str):
                 raise InvalidRequest(cells)
@@ -64,14 +77,14 @@ def _text(path: Path) -> str:
         raise InvalidRequest(f'line {line} is not UTF-8 text; save it as "CSV UTF-8"') from None
 
 
-def _records(lines: list[str], suffix: str) -> Iterator[tuple[int, Cells | str]]:
+def _records(lines: list[str], suffix: str, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
     """Each record's first line, with its cells or with what is wrong with it."""
     is_table = suffix in (".csv", ".tsv")
     first = next((line.strip() for line in lines if line.strip()), "")
     if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and first.startswith('{"')):
-        return _json_lines(lines)
+        return ((n, _json_cells(line, file)) for n, line in enumerate(lines, 1) if line.strip())
     if header := _find_header(lines, is_table):
-        return _table(lines, *header)
+        return _table(lines, *header, file)
     if is_table and first:
         raise InvalidRequest(
             f"no header with a `prompt` column is in its first {_LINES_ABOVE_HEADER} lines; "
@@ -100,10 +113,13 @@ def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
     return best
 
 
-def _table(lines: list[str], start: int, separator: str) -> Iterator[tuple[int, Cells | str]]:
+def _table(
+    lines: list[str], start: int, separator: str, file: JobFile
+) -> Iterator[tuple[int, Cells | str]]:
     csv.field_size_limit(MAX_BATCH_BYTES)
     # Strict, or one stray quote would silently join the rows below it into one prompt.
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    header: list[str] = []
     names: list[str] = []
     while True:
         line = start + reader.line_num + 1
@@ -115,52 +131,28 @@ def _table(lines: list[str], start: int, separator: str) -> Iterator[tuple[int, 
             yield line, 'a quote is out of place; inside a quoted cell, write " as ""'
             continue
         if not names:
-            names = _checked_header(row, line)
+            header, names = row, _checked_header(row, line, file)
         elif any(cell.strip() for i, cell in enumerate(row) if i >= len(names) or not names[i]):
             yield line, f"a cell has no heading; put quotes around a cell that holds {separator!r}"
-        elif not _repeats_header(row, names):
+        elif row != header:  # It stands again where two exports were joined.
             yield line, list(zip(names, row, strict=False))
 
 
-def _checked_header(row: list[str], line: int) -> list[str]:
-    names = [fields.column_name(cell) for cell in row]
+def _checked_header(row: list[str], line: int, file: JobFile) -> list[str]:
     try:
-        _check_names([name for name in names if name])
+        return file.columns(row)
     except InvalidRequest as problem:
         raise InvalidRequest(f"line {line}: {problem}") from None
-    return names
 
 
-def _repeats_header(row: list[str], names: list[str]) -> bool:
-    """As where two exports were joined."""
-    return len(row) == len(names) and all(
-        fields.column_name(cell[:100]) == name for cell, name in zip(row, names, strict=True)
-    )
-
-
-def _check_names(names: list[str]) -> None:
-    for name in names:
-        fields.check_column(name)
-        if names.count(name) > 1 and name not in fields.REPEATABLE:
-            raise InvalidRequest(f"the column {name!r} appears twice")
-
-
-def _json_lines(lines: list[str]) -> Iterator[tuple[int, Cells | str]]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield number, _json_cells(line)
-
-
-def _json_cells(line: str) -> Cells | str:
+def _json_cells(line: str, file: JobFile) -> Cells | str:
     try:
         record = json.loads(line)
+        if not isinstance(record, dict):
+            return "expected one JSON object on each line"
+        cells = list(zip(file.columns(record), record.values(), strict=True))
     except (ValueError, RecursionError) as error:
         return f"expected one JSON object on each line ({getattr(error, 'msg', error)})"
-    if not isinstance(record, dict):
-        return "expected one JSON object on each line"
-    cells = [(fields.column_name(name), value) for name, value in record.items()]
-    try:
-        _check_names([name for name, _ in cells])
     except InvalidRequest as problem:
         return str(problem)
     return cells if str(dict(cells).get("prompt") or "").strip() else "the prompt is empty"

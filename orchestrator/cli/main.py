@@ -1,5 +1,6 @@
 """The `orchestrator` command."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -43,6 +44,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # Whatever the locale.
     try:
         app(prog_name="orchestrator")
     except OrchestratorError as error:

@@ -21,7 +21,7 @@ _DEFAULTS = {
     "keepalives_count": "3",
 }
 # Claims and cancels rely on READ COMMITTED, whatever the database's own default.
-_READ_COMMITTED = """
+READ_COMMITTED = """
     SELECT set_config('default_transaction_isolation', 'read committed', false)
     WHERE current_setting('default_transaction_isolation') <> 'read committed'
 """
@@ -67,12 +67,11 @@ def translated_errors() -> Iterator[None]:
 def connect(conninfo: str) -> psycopg.Connection[Any]:
     with translated_errors():
         connection = psycopg.connect(conninfo, **_OPTIONS)
-        connection.execute(_READ_COMMITTED)
+        connection.execute(READ_COMMITTED)
         return connection
 
 
 async def connect_async(conninfo: str) -> psycopg.AsyncConnection[Any]:
+    """The caller runs `READ_COMMITTED`, under a time limit of its own."""
     with translated_errors():
-        connection = await psycopg.AsyncConnection.connect(conninfo, **_OPTIONS)
-        await connection.execute(_READ_COMMITTED)
-        return connection
+        return await psycopg.AsyncConnection.connect(conninfo, **_OPTIONS)

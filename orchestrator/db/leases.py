@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from orchestrator.db.connection import DataRefused
 from orchestrator.db.jobs import id_array
 from orchestrator.db.query import Query, dump, first_json
 from orchestrator.domain.generation import Record
@@ -60,9 +61,11 @@ def load_work(ids: Collection[str], token: str) -> Query[dict[str, str]]:
 
 def settle(settlements: Sequence[Settlement]) -> Query[list[int]]:
     """Gives the indexes of the settlements that can never take effect."""
-    return Query(
-        "SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": dump(settlements)}
-    )
+    try:
+        encoded = dump(settlements)
+    except ValueError as error:
+        raise DataRefused(f"a value cannot be written as JSON: {error}") from error
+    return Query("SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": encoded})
 
 
 def renew(leases: Sequence[Lease]) -> Query[list[int]]:

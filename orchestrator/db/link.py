@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from orchestrator.db.connection import connect_async, translated_errors
+from orchestrator.db.connection import READ_COMMITTED, connect_async, translated_errors
 from orchestrator.db.query import Query, T
 
 
@@ -22,10 +22,13 @@ class Link:
 
     async def run(self, query: Query[T]) -> T:
         async with self._lock:
+            is_new = self._connection is None
             connection = self._connection = self._connection or await connect_async(self._conninfo)
             watchdog = asyncio.get_running_loop().call_later(self._timeout, self.hang_up)
             try:
                 with translated_errors():
+                    if is_new:
+                        await connection.execute(READ_COMMITTED)
                     cursor = await connection.execute(query.sql, query.params)
                     rows = await cursor.fetchall() if cursor.rownumber == 0 else []
             except BaseException:

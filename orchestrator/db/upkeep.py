@@ -7,12 +7,13 @@ from orchestrator.db.query import Query, first, first_json, nothing
 BATCH = 2000
 
 
-def live_lanes() -> Query[Any]:
+def live_lanes(*, parked_too: bool = False) -> Query[Any]:
     """Gives the lanes with a job that is `queued`, with one `overdue`, and with one `running`."""
     sql = f"""
         SELECT json_build_object(
             'queued', ARRAY(SELECT lane FROM orchestrator.ready_lanes() UNION
-                            SELECT lane FROM orchestrator.queue WHERE parked_until > '-infinity'),
+                            SELECT lane FROM orchestrator.queue
+                            WHERE {parked_too} AND parked_until > '-infinity'),
             'overdue', ARRAY(SELECT DISTINCT lane FROM (
                 SELECT lane FROM orchestrator.queue WHERE expires_at <= now()
                 ORDER BY expires_at LIMIT {BATCH}) overdue),

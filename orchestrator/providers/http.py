@@ -81,6 +81,7 @@ class Http:
         """`timeout` bounds the whole exchange, so that a dripping answer ends too."""
         request.extensions["timeout"] = {"connect": min(CONNECT_TIMEOUT, timeout / 2)}
         request.headers.setdefault("User-Agent", "generation-orchestrator")
+        request.headers.setdefault("Accept-Encoding", "identity")
         response = None
         try:
             async with asyncio.timeout(timeout):
@@ -116,10 +117,8 @@ def code_for_status(status: int) -> Code:
 
 async def _read(response: httpx.Response, max_bytes: int) -> bytes:
     chunks, size = [], 0
-    if "content-encoding" not in response.headers:  # A large chunk could inflate past the cap.
-        # The transport's 16 kB would take an image through several generators hundreds of times.
-        response.stream.CHUNK_SIZE = 4_000_000  # type: ignore[union-attr]
     try:
+        _choose_chunk_size(response)
         async for chunk in response.aiter_bytes():
             chunks.append(chunk)
             size += len(chunk)
@@ -133,17 +132,35 @@ async def _read(response: httpx.Response, max_bytes: int) -> bytes:
     return b"".join(chunks)
 
 
+def _choose_chunk_size(response: httpx.Response) -> None:
+    """The cap is checked between chunks, so no chunk may inflate far beyond it."""
+    encoding = response.headers.get("content-encoding", "identity").lower()
+    if encoding == "identity":
+        # The transport's 16 kB would take an image through several generators hundreds of times.
+        response.stream.CHUNK_SIZE = 4_000_000  # type: ignore[union-attr]
+    elif encoding not in ("gzip", "deflate"):
+        raise Failure("bad_output", f"the answer has the encoding {encoding!r}", billed="maybe")
+
+
 def _network_failure(error: Exception, url: httpx.URL, response: httpx.Response | None) -> Failure:
     # The transport calls a dropped connection a ConnectError too. Only the cause tells them apart.
     cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
     if isinstance(cause, _NEVER_SENT):
-        reason = getattr(cause, "strerror", None) or type(cause).__name__
-        return Failure("unavailable", f"cannot connect to {url.netloc.decode()}: {reason}")
+        return Failure("unavailable", f"cannot connect to {url.netloc.decode()}: {_reason(cause)}")
     if response is None:
         return Failure("unavailable", "the connection was lost before an answer came", lost=True)
     if response.is_success:
         return Failure("bad_output", "the answer was cut short", lost=True)
     return Failure(code_for_status(response.status_code), f"HTTP {response.status_code}")
+
+
+def _reason(error: BaseException) -> str:
+    inner = getattr(error, "os_error", None)
+    if isinstance(inner, ConnectionRefusedError):
+        return "connection refused"
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    return str(inner or type(error).__name__)
 
 
 def _seconds(value: str, unit: float) -> float | None:

@@ -123,13 +123,17 @@ def _read(reply: Reply, call: Call, read: Callable[[Reply, Any, Call], Answer]) 
 
 def _read_images(reply: Reply, body: Any, call: Call) -> Answer:
     answer = Answer()
+    failures = []
     for item in body["data"] or []:
-        if item.get("b64_json"):
-            answer.images.append(media.from_base64(item["b64_json"]))
-        elif item.get("url"):
-            answer.images.append(_image_at(item["url"]))
+        try:
+            if item.get("b64_json"):
+                answer.images.append(media.from_base64(item["b64_json"]))
+            elif item.get("url"):
+                answer.images.append(_image_at(item["url"]))
+        except Failure as failure:
+            failures.append(failure)  # The other images are paid for, and are kept.
     if not answer.images:
-        raise Failure("no_output", "the answer holds no image", billed="maybe")
+        raise failures[0] if failures else Failure("no_output", "no image came", billed="maybe")
     return answer
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Literal
 from urllib.parse import parse_qs, urlsplit
 
+import httpx
 from pydantic import Field, field_validator
 
 from orchestrator.domain.generation import MediaKind
@@ -34,6 +35,10 @@ class OpenAIEntry(ProviderEntry):
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         if not valid or re.search(r"[\s#]", url):
             raise ValueError("expected a URL such as https://api.openai.com/v1")
+        try:
+            httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise ValueError(str(error)) from None
         return url
 
     @field_validator("headers")

@@ -42,6 +42,8 @@ def failure_of(reply: Reply, body: Any) -> Failure:
         status = _at(error, "code") if isinstance(_at(error, "code"), int) else 502
     code = _marked_code(error) or code_for_status(status)
     said = _message(error) or reply.body.decode(errors="replace")
+    if code == "rate_limited" and said.startswith("Request too large"):
+        code = "invalid_request"  # It alone is over a minute's tokens, so no wait will help.
     if 300 <= status < 400:
         said = "redirects are not followed; correct the provider's base_url"
     return Failure(

@@ -7,6 +7,7 @@ from typing import Any
 
 import httpx
 
+from orchestrator.domain.errors import ConfigError
 from orchestrator.domain.failure import Failure
 from orchestrator.providers import secrets
 from orchestrator.providers.adapter import Answer, Call
@@ -20,6 +21,8 @@ _MAX_USAGE = 4000
 
 class Provider:
     def __init__(self, config: Mapping[str, Any], secret: str | None, http: Http) -> None:
+        if config["kind"] not in ADAPTERS:
+            raise ConfigError(f"this version has no provider kind {config['kind']!r}")
         adapter_type = ADAPTERS[config["kind"]]
         self._entry = adapter_type.entry_type.model_validate(config)
         self._adapter = adapter_type(self._entry, secret, http)

@@ -25,8 +25,10 @@ def read_key(config: Mapping[str, Any]) -> str | None:
     elif source := config["api_key_file"]:
         try:
             key = Path(source).expanduser().read_text("utf-8-sig", "replace").strip()
-        except OSError as error:
-            raise MissingKey(f"{source} cannot be read: {error.strerror}") from None
+        except (OSError, RuntimeError) as error:  # The second, for `~` and an unknown user.
+            raise MissingKey(
+                f"{source} cannot be read: {getattr(error, 'strerror', error)}"
+            ) from None
     else:
         return None
     if not key:

@@ -45,15 +45,16 @@ def next_step(lease: Lease, failure: Failure, snapshot: Snapshot, fleet: Fleet) 
         if index != lease.member and not fleet.outage(snapshot.members[index], snapshot.route)
     ]
     # Waiting jobs take turns to probe, so that one bad job cannot keep a breaker open.
-    to_back = lease.probe and not others_up
+    if lease.probe and not others_up:
+        return Requeue(lane, to_back=True)
     if failure.code in NOT_HELD_AGAINST_MEMBER:
-        return Requeue(lane, to_back=to_back)
+        return Requeue(lane)
 
     untried_is_up = any(not lane.was_tried(index) for index in others_up)
     repeating = not untried_is_up or spent >= len(lane.marks)
     if failure.code != "invalid_request":
         lane = _after_trying(lane, lease.member)
-    return Requeue(lane, backoff(spent) if repeating and not lease.probe else 0, to_back)
+    return Requeue(lane, backoff(spent) if repeating and not lease.probe else 0)
 
 
 def backoff(spent: int) -> float:

@@ -46,9 +46,6 @@ class Claimer:
         started = time.monotonic()
         claimed = await self._send(offered, slots, only_job)
         took = time.monotonic() - started
-        if claimed.leases:
-            self._jobs.start(claimed.leases, self._providers)
-            self.last_claimed = claimed.leases[-1].id
         await self._view.learn(claimed.lanes)
         self._lanes = set(claimed.lanes)
 
@@ -58,6 +55,11 @@ class Claimer:
             await asyncio.sleep(min(took * 3, IDLE_POLL))  # Other workers need the lock too.
         blocked = any(map(self._view.offers, self._lanes))
         return BLOCKED_POLL if blocked or claimed.any_parked else IDLE_POLL
+
+    async def resolve_unanswered(self) -> None:
+        """Run the jobs of a claim whose answer was lost, or they would each spend an attempt."""
+        if self._unanswered:
+            await self._send(set(), 0, None)
 
     async def _send(self, lanes: set[str], slots: int, only_job: str | None) -> leases.Claimed:
         repeated = self._unanswered is not None
@@ -75,4 +77,7 @@ class Claimer:
         )
         claimed = await self._link.run(leases.claim(request))
         self._unanswered = None
+        if claimed.leases:
+            self._jobs.start(claimed.leases, self._providers)
+            self.last_claimed = claimed.leases[-1].id
         return claimed

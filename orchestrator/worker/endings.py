@@ -12,7 +12,7 @@ from orchestrator.worker.view import View
 async def is_drained(runtime: Runtime, since: float) -> bool:
     """Whether nothing is left on its routes. Raises `Stalled` where the rest needs a person."""
     view = runtime.view
-    lanes = await runtime.watch.run(upkeep.live_lanes())
+    lanes = await runtime.watch.run(upkeep.live_lanes(parked_too=True))
     await view.learn(lanes["queued"] + lanes["running"])
     if any(map(view.serves, lanes["running"])):
         return False

@@ -4,8 +4,9 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from orchestrator.domain.errors import StorageError
 from orchestrator.domain.generation import ImageInfo
@@ -15,6 +16,13 @@ from orchestrator.worker.patience import Trouble, log
 
 T = TypeVar("T")
 TRANSFER_THREADS = 32
+READ_TRIES = 3
+
+
+class Upload(NamedTuple):
+    key: str
+    data: bytes
+    mime_type: str
 
 
 class Objects:
@@ -22,7 +30,7 @@ class Objects:
         self._store = store
         self._transfers = ThreadPoolExecutor(TRANSFER_THREADS, "orchestrator-store")
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "orchestrator-image")
-        self._failing = 0
+        self._failing: set[str] = set()
         self._proven = False
 
     @property
@@ -39,25 +47,35 @@ class Objects:
     async def decode(self, data: bytes) -> tuple[ImageInfo, bytes]:
         return await asyncio.get_running_loop().run_in_executor(self._decoders, images.decode, data)
 
-    async def patiently(
-        self, job_id: str, transfer: Callable[[Store], T], wanted: Callable[[], bool]
-    ) -> T | None:
-        """Repeat a transfer until it works. Gives None once it is no longer wanted."""
-        trouble = Trouble("using the store", longest_pause=2, job_id=job_id)
-        failed = False
+    async def get(self, job_id: str, key: str) -> bytes:
+        """Waits out an outage. Raises where the store works and only this object does not."""
+        trouble = Trouble("reading an input", longest_pause=2, job_id=job_id)
+        tries_left = READ_TRIES
+        while True:
+            try:
+                return await self._transfer(partial(self._store.get, key))
+            except StorageError as error:
+                if isinstance(error, ObjectMissing) or not tries_left:
+                    raise
+                self._proven = False
+                await trouble.pause_after(error)
+            with suppress(StorageError):
+                await self.prove_writable()
+                tries_left -= 1
+
+    async def put(self, job_id: str, upload: Upload, wanted: Callable[[], bool]) -> None:
+        """Repeats the upload until it works, or is no longer wanted."""
+        trouble = Trouble("uploading", longest_pause=2, job_id=job_id)
         try:
             while wanted():
                 try:
-                    return await self._transfer(partial(transfer, self._store))
-                except ObjectMissing:
-                    raise
+                    return await self._transfer(partial(self._store.put, *upload))
                 except StorageError as error:
-                    self._failing += not failed
-                    self._proven, failed = False, True
+                    self._failing.add(upload.key)
+                    self._proven = False
                     await trouble.pause_after(error)
-            return None
         finally:
-            self._failing -= failed
+            self._failing.discard(upload.key)
 
     async def delete(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable
-from functools import partial
 
 from orchestrator.db.connection import DataRefused
+from orchestrator.domain.errors import StorageError
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.generation import Output
 from orchestrator.domain.lease import Lease, Settlement, Work
@@ -14,14 +14,12 @@ from orchestrator.providers.adapter import Answer, Call, InputImage
 from orchestrator.providers.provider import Provider
 from orchestrator.storage import keys
 from orchestrator.storage.images import BadImage
-from orchestrator.storage.store import ObjectMissing, Store
+from orchestrator.storage.store import ObjectMissing
 from orchestrator.worker import outcome
-from orchestrator.worker.objects import Objects
+from orchestrator.worker.objects import Objects, Upload
 from orchestrator.worker.patience import log
 from orchestrator.worker.settler import Settler
 from orchestrator.worker.view import View
-
-Upload = tuple[str, bytes, str]  # Key, data, MIME type.
 
 
 class LeaseLost(Exception):
@@ -46,15 +44,15 @@ class Run:
 
     async def run(self, batch: Awaitable[dict[str, str]]) -> None:
         try:
-            settlement = await self._attempt(batch)
-            recorded = await self._record(settlement)
+            recorded = await self._record(await self._attempt(batch))
         except LeaseLost:
-            recorded = False
-        if not recorded:
             log.info("discarded: cancelled, or the lease was lost", extra={"job_id": self.lease.id})
-        if not recorded or settlement.status != "succeeded":
-            # The database has said that this lease will never name them.
-            await self._objects.delete(self._uploaded)
+        else:
+            log_settlement(self.lease, recorded)
+            if recorded.status == "succeeded":
+                return
+        # The database has said that this lease will never name them.
+        await self._objects.delete(self._uploaded)
 
     def lose(self) -> None:
         self._lost = True
@@ -92,6 +90,8 @@ class Run:
                 call = await self._prepare(work)
                 return work, call, await self._timed_call(call)
         except TimeoutError:
+            if not self._interrupted:
+                raise
             if self._lost:
                 raise LeaseLost from None
             raise Failure(
@@ -117,12 +117,11 @@ class Run:
 
     async def _read(self, key: str) -> bytes:
         try:
-            data = await self._objects.patiently(self.lease.id, lambda s: s.get(key), self._is_held)
+            return await self._objects.get(self.lease.id, key)
         except ObjectMissing:
             raise Failure("invalid_request", f"the input {key} is missing from the store") from None
-        if data is None:
-            raise LeaseLost
-        return data
+        except StorageError as error:
+            raise Failure("internal", f"the input {key} cannot be read: {error}") from None
 
     async def _timed_call(self, call: Call) -> Answer:
         started = time.monotonic()
@@ -146,7 +145,10 @@ class Run:
                 work.owner, lease.id, lease.token, lease.attempt, len(outputs) + 1, info.mime_type
             )
             outputs.append(Output(kind="image", key=key, thumbnail_key=thumbnail_key, **vars(info)))
-            uploads += [(key, data, info.mime_type), (thumbnail_key, thumbnail, "image/webp")]
+            uploads += [
+                Upload(key, data, info.mime_type),
+                Upload(thumbnail_key, thumbnail, "image/webp"),
+            ]
         if answer.images and not outputs:
             raise Failure("bad_output", answer.warnings[-1], billed="maybe")
         if uploads:
@@ -157,26 +159,24 @@ class Run:
         return outputs
 
     async def _upload(self, upload: Upload) -> None:
-        self._uploaded.append(upload[0])
-        await self._objects.patiently(self.lease.id, partial(_put, upload), self._is_held)
+        self._uploaded.append(upload.key)
+        await self._objects.put(self.lease.id, upload, wanted=lambda: not self._lost)
 
-    async def _record(self, settlement: Settlement) -> bool:
+    async def _record(self, settlement: Settlement) -> Settlement:
+        """Gives what was written."""
         settlement.latency_ms = self._latency_ms
         try:
-            recorded = await self._settler.settle(settlement)
+            held = await self._settler.settle(settlement)
         except DataRefused as error:
             failure = Failure("internal", self._provider.one_line(str(error)), billed="maybe")
             settlement = self._failed(failure)
-            recorded = await self._settler.settle(settlement)
-        if recorded:
-            log_settlement(self.lease, settlement)
-        return recorded
+            held = await self._settler.settle(settlement)
+        if not held:
+            raise LeaseLost
+        return settlement
 
     def _failed(self, failure: Failure) -> Settlement:
         return outcome.failed(self.lease, failure, self._snapshot, self._view.fleet)
-
-    def _is_held(self) -> bool:
-        return not self._lost
 
 
 def log_settlement(lease: Lease, settlement: Settlement) -> None:
@@ -187,7 +187,3 @@ def log_settlement(lease: Lease, settlement: Settlement) -> None:
         if error := settlement.attempt_error:
             fields |= {"code": error.code, "error": error.message}
         log.log(level, settlement.status or "requeued", extra=fields)
-
-
-def _put(upload: Upload, store: Store) -> None:
-    store.put(*upload)

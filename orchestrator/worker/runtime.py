@@ -33,7 +33,9 @@ class Runtime:
     def __init__(self, conninfo: str, store: Store, options: Options) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self.wake = asyncio.Event()
-        self._options = options
+        self._grace = options.grace
+        self._out_of_time = asyncio.Event()
+        self._grace_timer: asyncio.TimerHandle | None = None
         self._http = Http()
         self._duties: list[asyncio.Task[object]] = []
         self._links: list[Link] = []
@@ -46,6 +48,7 @@ class Runtime:
         claims, results, chores, notifications = link(30), link(30), link(120), link(10)
         renewals = link(max(options.lease / 3, 2))
         self.watch = link(10)
+        self._claims = claims
 
         self.objects = Objects(store)
         self.view = View(self.watch, self._http, options.routes)
@@ -53,7 +56,13 @@ class Runtime:
         self.jobs = Jobs(claims, self.view, self.objects, settler, self.wake)
         self.claimer = Claimer(self.name, options, claims, self.view, self.jobs, self.objects)
         self.check_in = CheckIn(
-            self.name, options.concurrency, self.watch, self.view, self.jobs, self.wake
+            self.name,
+            options.concurrency,
+            self.watch,
+            self.view,
+            self.jobs,
+            self.objects,
+            self.wake,
         )
         self.reclaim = Reclaim(self.watch, self.view, self.jobs, settler, options)
         self._steps = {
@@ -69,28 +78,41 @@ class Runtime:
     def start_duties(self) -> None:
         self._duties = [asyncio.create_task(keep_doing(*duty)) for duty in self._steps.items()]
 
-    async def finish_jobs(self, hurry: asyncio.Event) -> None:
-        """Wait for the jobs in flight, until the grace period ends or `hurry` is set."""
-        if not self.jobs:
-            return
-        log.info("finishing the jobs in flight", extra={"running": len(self.jobs)})
-        waits = [asyncio.create_task(event.wait()) for event in (self.jobs.idle, hurry)]
+    def begin_stop(self) -> None:
+        self.wake.set()
+        if self._grace is not None:
+            self._grace_timer = asyncio.get_running_loop().call_later(self._grace, self.end_grace)
+
+    def end_grace(self) -> None:
+        self._out_of_time.set()
+        self._claims.hang_up()
+
+    async def finish_jobs(self) -> None:
+        """Wait for the jobs in flight, until the grace period ends."""
+        leaving = asyncio.create_task(self._leave())
+        out_of_time = asyncio.create_task(self._out_of_time.wait())
         try:
-            await asyncio.wait(waits, timeout=self._options.grace, return_when="FIRST_COMPLETED")
+            await asyncio.wait([leaving, out_of_time], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await _cancel(waits)
+            await _cancel([leaving, out_of_time])
+
+    async def _leave(self) -> None:
+        for last_step in (self.claimer.resolve_unanswered, self.check_in.check_out):
+            with suppress(DatabaseError):
+                await last_step()
+        if self.jobs:
+            log.info("finishing the jobs in flight", extra={"running": len(self.jobs)})
+            await self.jobs.idle.wait()
 
     async def close(self) -> None:
+        if self._grace_timer:
+            self._grace_timer.cancel()
         for run in self.jobs.runs:
             run.interrupt()
         await wait_for(self.jobs.idle, LAST_WRITES)
         for link in self._links:
             link.hang_up()
         await _cancel([*self.jobs.tasks(), *self._duties])
-        await self.watch.close()
-        with suppress(DatabaseError, TimeoutError):
-            async with asyncio.timeout(2):
-                await self.check_in.advertise(stopped=True)
         for link in self._links:
             await link.close()
         await self._http.close()

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Collection
-from contextlib import suppress
+from typing import NamedTuple
 
 from orchestrator.db import fleet as fleet_queries
 from orchestrator.db.link import Link
 from orchestrator.providers import secrets
 from orchestrator.providers.http import Http
-from orchestrator.providers.kinds import ADAPTERS
 from orchestrator.providers.provider import Provider
 from orchestrator.routing import selection
 from orchestrator.routing.fleet import Advert, Fleet, LiveProvider, Outage
@@ -16,6 +15,12 @@ from orchestrator.routing.lane import NEW, Lane
 from orchestrator.routing.snapshot import Snapshot
 from orchestrator.routing.waiting import explain_wait
 from orchestrator.worker.patience import log
+
+
+class _Built(NamedTuple):
+    revision: int
+    key_id: str
+    provider: Provider
 
 
 class View:
@@ -29,7 +34,7 @@ class View:
         self._link = link
         self._http = http
         self._snapshots: dict[int, Snapshot] = {}
-        self._built_from: dict[str, tuple[int, str]] = {}
+        self._built: dict[str, _Built] = {}
         self._problems: dict[str, str] = {}
         self._offers: dict[str, list[selection.Offer]] = {}
         self._refreshing = asyncio.Lock()
@@ -88,26 +93,23 @@ class View:
         return await self._link.run(fleet_queries.snapshots(missing)) if missing else {}
 
     def _take_up(self, entries: dict[str, LiveProvider]) -> None:
-        providers, built_from = {}, {}
+        self.providers = {}
         for name, entry in entries.items():
-            with suppress(secrets.MissingKey):
-                key = self._key(name, entry)
-                built_from[name] = (entry.revision, secrets.key_id(name, key))
-                unchanged = built_from[name] == self._built_from.get(name)
-                providers[name] = (
-                    self.providers[name] if unchanged else Provider(entry.config, key, self._http)
-                )
-        self.providers, self._built_from = providers, built_from
-        keys = {name: key_id for name, (_, key_id) in built_from.items()}
+            try:
+                self.providers[name] = self._provider(name, entry)
+            except Exception as problem:  # One bad entry must not stop the work of the others.
+                if self._problems.get(name) != str(problem):
+                    self._problems[name] = str(problem)
+                    fields = {"provider": name, "why": str(problem)}
+                    log.warning("cannot call a provider", extra=fields)
+        keys = {name: self._built[name].key_id for name in self.providers}
         self.advert = Advert(routes=self.advert.routes, keys=keys)
 
-    def _key(self, name: str, entry: LiveProvider) -> str | None:
-        try:
-            if entry.config["kind"] not in ADAPTERS:
-                raise secrets.MissingKey(f"this worker has no kind {entry.config['kind']!r}")
-            return secrets.read_key(entry.config)
-        except secrets.MissingKey as problem:
-            if self._problems.get(name) != str(problem):
-                self._problems[name] = str(problem)
-                log.warning("cannot call a provider", extra={"provider": name, "why": str(problem)})
-            raise
+    def _provider(self, name: str, entry: LiveProvider) -> Provider:
+        key = secrets.read_key(entry.config)
+        key_id = secrets.key_id(name, key)
+        built = self._built.get(name)
+        if built is None or (built.revision, built.key_id) != (entry.revision, key_id):
+            built = _Built(entry.revision, key_id, Provider(entry.config, key, self._http))
+            self._built[name] = built
+        return built.provider

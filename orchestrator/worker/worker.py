@@ -14,7 +14,13 @@ import uvloop
 
 from orchestrator.db import fleet, jobs
 from orchestrator.db.pool import Pool
-from orchestrator.domain.errors import ConfigError, DatabaseError, StorageError, unknown_name
+from orchestrator.domain.errors import (
+    ConfigError,
+    DatabaseError,
+    Stalled,
+    StorageError,
+    unknown_name,
+)
 from orchestrator.domain.generation import Generation
 from orchestrator.domain.ids import checked_id, not_found
 from orchestrator.settings import Settings
@@ -121,32 +127,39 @@ class Worker:
         conninfo = await asyncio.to_thread(self._settings.start_database)
         store = await asyncio.to_thread(open_store, self._settings.storage_url)
         runtime = Runtime(conninfo, store, self._options)
-        hurry = asyncio.Event()
 
         def on_stop() -> None:
-            runtime.wake.set()
+            runtime.begin_stop()
             if self._stops > 1:
-                hurry.set()
+                runtime.end_grace()
 
         self._on_stop = partial(asyncio.get_running_loop().call_soon_threadsafe, on_stop)
         try:
             prepare = partial(self._prepare, runtime, conninfo, visible)
             await (self._repeat(runtime, prepare) if patient else prepare())
             runtime.start_duties()
-            yield runtime
-            await runtime.finish_jobs(hurry)
+            try:
+                yield runtime
+            except Stalled:
+                await runtime.finish_jobs()
+                raise
+            await runtime.finish_jobs()
         finally:
             await runtime.close()
             self._stops, self._on_stop = 0, None
 
     async def _prepare(self, runtime: Runtime, conninfo: str, visible: bool) -> None:
-        with closing(Pool(lambda: conninfo)) as pool:
-            await asyncio.to_thread(self._settings.verify, pool)
+        try:
+            with closing(Pool(lambda: conninfo)) as pool:
+                await asyncio.to_thread(self._settings.verify, pool)
+        except DatabaseError:
+            # Other workers were cut off too, and must get time to renew their leases.
+            runtime.reclaim.reconnected = True
+            raise
         await runtime.objects.prove_writable()
-        await runtime.view.refresh()
         await _check_routes(runtime, self._options.routes or [])
         runtime.check_in.visible = visible
-        await runtime.check_in.advertise(stopped=False)
+        await runtime.check_in.check_in()
 
     def _block(self, work: Coroutine[Any, Any, T], *, handle_signals: bool) -> T:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

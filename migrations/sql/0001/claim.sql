@@ -231,8 +231,6 @@ CREATE FUNCTION claim(
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     ready record;
-    offer jsonb;
-    min_age float8;
     drawn choice[];
     ids uuid[];
     lanes text[] := '{}';
@@ -250,28 +248,33 @@ BEGIN
         SELECT id FROM queue WHERE parked_until <= statement_timestamp()
         ORDER BY parked_until LIMIT 1000 FOR UPDATE SKIP LOCKED));
 
-    -- Lanes are shuffled: in a fixed order, one could keep a shared provider to itself.
-    FOR ready IN SELECT * FROM ready_lanes() ORDER BY priority, random() LOOP
+    -- Lanes are shuffled: in a fixed order, one could keep a shared provider to itself. Probes
+    -- ignore priority, or one urgent job that always fails would keep a breaker open for all.
+    FOR ready IN
+        SELECT r.lane, r.priority, o.offer, terms.*
+        FROM (SELECT *, random() AS shuffle FROM ready_lanes()) r
+        LEFT JOIN jsonb_array_elements(offers -> r.lane) WITH ORDINALITY o (offer, place) ON true,
+        LATERAL (SELECT (o.offer -> 'min_age')::float8 AS min_age,
+                        (o.offer -> 'probe')::boolean AS probe) terms
+        ORDER BY CASE WHEN probe AND min_age = 0 THEN 0 ELSE r.priority END, shuffle, place
+    LOOP
         lanes := lanes || ready.lane;
-        FOR offer IN SELECT * FROM jsonb_array_elements(offers -> ready.lane) LOOP
-            min_age := offer -> 'min_age';
-            WHILE cardinality(started) < slots LOOP
-                drawn := draw(offer, (SELECT count(*)::integer FROM (
-                    SELECT FROM queue
-                    WHERE lane = ready.lane AND priority = ready.priority AND parked_until IS NULL
-                    ORDER BY owner LIMIT slots - cardinality(started)) waiting));
-                EXIT WHEN drawn = '{}';
-                ids := CASE WHEN only_job IS NULL
-                    THEN next_jobs(ready.lane, ready.priority, min_age, cardinality(drawn))
-                    ELSE this_job(only_job, ready.lane, min_age) END;
-                EXIT WHEN ids = '{}';
-                started := started || start_attempts(
-                    ids, drawn, (offer -> 'probe')::boolean, worker_name, new_token, period);
-            END LOOP;
+        WHILE ready.offer IS NOT NULL AND cardinality(started) < slots LOOP
+            drawn := draw(ready.offer, (SELECT count(*)::integer FROM (
+                SELECT FROM queue
+                WHERE lane = ready.lane AND priority = ready.priority AND parked_until IS NULL
+                ORDER BY owner LIMIT slots - cardinality(started)) waiting));
+            EXIT WHEN drawn = '{}';
+            ids := CASE WHEN only_job IS NULL
+                THEN next_jobs(ready.lane, ready.priority, ready.min_age, cardinality(drawn))
+                ELSE this_job(only_job, ready.lane, ready.min_age) END;
+            EXIT WHEN ids = '{}';
+            started := started
+                || start_attempts(ids, drawn, ready.probe, worker_name, new_token, period);
         END LOOP;
     END LOOP;
     RETURN json_build_object(
         'leases', ARRAY(SELECT lease_json(l) FROM unnest(started) l),
-        'lanes', lanes,
+        'lanes', ARRAY(SELECT DISTINCT unnest(lanes)),
         'any_parked', EXISTS (SELECT FROM queue WHERE parked_until > '-infinity'));
 END $$;

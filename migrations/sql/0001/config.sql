@@ -15,6 +15,8 @@ DECLARE
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('orchestrator.apply'));
     old := current_config();
+    -- In the order that settle() takes them, or the two could deadlock.
+    PERFORM FROM circuits ORDER BY provider, model, key_id FOR UPDATE;
 
     DELETE FROM providers WHERE NOT new -> 'providers' ? name;
     DELETE FROM circuits WHERE NOT new -> 'providers' ? provider;

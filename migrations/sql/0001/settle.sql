@@ -17,26 +17,34 @@ BEGIN
 END $$;
 
 -- Folds a refusal that spent no attempt into an earlier one like it, so that a long outage
--- does not grow the job's history. Says whether there was one.
-CREATE FUNCTION fold_repeat(l leases, s settlement) RETURNS boolean LANGUAGE plpgsql AS $$
+-- does not grow the job's history. Returns how many that makes, or NULL if there was none.
+CREATE FUNCTION fold_repeat(l leases, s settlement) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    total integer;
 BEGIN
-    IF s.counted THEN
-        RETURN false;
-    END IF;
     UPDATE calls SET repeats = repeats + 1, error = s.attempt_error, request_id = s.request_id
     WHERE generation_id = l.id AND NOT counted AND provider = l.provider AND model = l.model
-      AND error -> 'code' = s.attempt_error -> 'code';
+      AND error -> 'code' = s.attempt_error -> 'code'
+    RETURNING repeats INTO total;
     IF FOUND THEN
         DELETE FROM calls WHERE generation_id = l.id AND number = l.attempts;
-        RETURN true;
     END IF;
-    RETURN false;
+    RETURN total;
 END $$;
 
 CREATE FUNCTION end_lease(l leases, s settlement) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    refusals integer := CASE WHEN NOT s.counted THEN fold_repeat(l, s) END;
 BEGIN
     PERFORM record_result(l, s.attempt_error, s.wait);
-    IF fold_repeat(l, s) THEN
+    -- A job that is refused time and again may itself be the cause. It sits out longer than the
+    -- pause, so that other jobs get through and end the doubling.
+    IF refusals >= 3 AND s.attempt_error ->> 'code' = 'rate_limited' THEN
+        SELECT least(extract(epoch FROM paused_until - paused_at) * (refusals - 1), 120) INTO s.delay
+        FROM circuits WHERE provider = l.provider AND model = l.model AND key_id = '*';
+    END IF;
+
+    IF refusals IS NOT NULL THEN
         l.attempts := l.attempts - 1;
     ELSE
         UPDATE calls

@@ -7,6 +7,7 @@ from orchestrator.db import fleet
 from orchestrator.db.link import Link
 from orchestrator.routing.fleet import Advert
 from orchestrator.worker.jobs import Jobs
+from orchestrator.worker.objects import Objects
 from orchestrator.worker.patience import wait_for
 from orchestrator.worker.view import View
 
@@ -16,7 +17,14 @@ ADVERTISE_EVERY = 3.0
 
 class CheckIn:
     def __init__(
-        self, name: str, concurrency: int, link: Link, view: View, jobs: Jobs, wake: asyncio.Event
+        self,
+        name: str,
+        concurrency: int,
+        link: Link,
+        view: View,
+        jobs: Jobs,
+        objects: Objects,
+        wake: asyncio.Event,
     ) -> None:
         self.outdated = asyncio.Event()
         # A worker for one job stays unseen, or others would wait for it long after it has gone.
@@ -26,6 +34,7 @@ class CheckIn:
         self._link = link
         self._view = view
         self._jobs = jobs
+        self._objects = objects
         self._wake = wake
         self._advertised: Advert | None = None
         self._advertised_at = 0.0
@@ -41,12 +50,20 @@ class CheckIn:
         if self._view.fleet != before:
             self._wake.set()
         due = time.monotonic() - self._advertised_at > ADVERTISE_EVERY
-        if due or self._view.advert != self._advertised:
-            await self.advertise(stopped=False)
+        # A worker that cannot take jobs falls silent, and after a minute they go to other tiers.
+        if (
+            self.visible
+            and self._objects.writable
+            and (due or self._view.advert != self._advertised)
+        ):
+            await self._advertise(stopped=False)
 
-    async def advertise(self, *, stopped: bool) -> None:
-        if not self.visible:
-            return
+    async def check_out(self) -> None:
+        if self.visible:
+            self.visible = False
+            await self._advertise(stopped=True)
+
+    async def _advertise(self, *, stopped: bool) -> None:
         advert = self._view.advert
         query = fleet.check_in(
             self._name,

@@ -28,7 +28,7 @@ class Reclaim:
         self._settler = settler
         self._options = options
         self._last: leases.Taken | None = None
-        self._reconnected = False
+        self.reconnected = False
 
     async def step(self) -> None:
         await self.reclaim()
@@ -37,14 +37,14 @@ class Reclaim:
     async def reclaim(self) -> None:
         held = [run.lease.id for run in self._jobs.runs]
         query = leases.take_expired(
-            str(uuid4()), self._options.period, held, self._last, self._reconnected
+            str(uuid4()), self._options.period, held, self._last, self.reconnected
         )
         try:
             taken = self._last = await self._link.run(query)
         except DatabaseError:
-            self._reconnected = True
+            self.reconnected = True
             raise
-        self._reconnected = False
+        self.reconnected = False
         await self._view.learn({lease.lane for lease in taken.leases})
         await asyncio.gather(*map(self._send_on, taken.leases))
 
