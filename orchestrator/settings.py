@@ -71,7 +71,7 @@ class Settings:
 
 
 def home_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    named = _setting("ORCHESTRATOR_HOME", None if given is None else os.fspath(given))
+    named = _setting("ORCHESTRATOR_HOME", given)
     return Path(named or ".orchestrator").expanduser().resolve()
 
 
@@ -89,8 +89,12 @@ def _create_home(home: Path) -> None:
         raise ConfigError(f"cannot create the embedded database: {error}") from error
 
 
-def _setting(name: str, given: str | None) -> str | None:
+def _setting(name: str, given: object) -> str | None:
     value = os.environ.get(name) if given is None else given
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str | None):
+        raise ConfigError(f"{name} must be given as text, not as {type(value).__name__}")
     # An unset secret in a deployment often arrives as "", and must not mean "use the default".
     if value is not None and not value.strip():
         raise ConfigError(f"{name} is empty")

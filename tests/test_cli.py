@@ -3,7 +3,7 @@
 import csv
 import json
 from pathlib import Path
-from signal import SIGINT, SIGTERM
+from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
@@ -75,14 +75,20 @@ def test_generate_cancels_its_job_when_every_member_is_down(sandbox, cli, env, c
     cli("generate", "a fox", KEY="right")
 
 
-@pytest.mark.parametrize("signal", [SIGINT, SIGTERM])
+@pytest.mark.parametrize("signal", [SIGINT, SIGTERM, SIGHUP])
 def test_an_interrupted_generate_leaves_nothing_to_be_bought(sandbox, cli, signal):
     sandbox.provider.always(Reply(gate=Gate()))
     process = cli.start("generate", "a fox", "--route", "image")
     sandbox.provider.wait_for_calls(1)
     process.signal(signal)
     assert process.exit_code() == 130
-    assert [job.status for job in sandbox.client.list()] == ["cancelled"]
+    [job] = sandbox.client.list()
+    assert (job.status, job.attempts[0].outcome) == ("cancelled", "cancelled")
+
+
+def test_generate_says_what_it_waits_for(sandbox, cli):
+    sandbox.provider.always(Reply.error(429, headers={"Retry-After": "300"}))
+    cli.start("generate", "a fox", "--route", "text").wait_for("waiting", "it is rate-limited")
 
 
 def test_wait_says_what_it_waits_for_and_exits_1_on_failure(sandbox, cli):
@@ -95,6 +101,7 @@ def test_wait_says_what_it_waits_for_and_exits_1_on_failure(sandbox, cli):
 
 
 def test_cancel_retry_and_list(sandbox, cli):
+    sandbox.drain()  # A worker that has just stopped is not one that is running.
     job = sandbox.client.enqueue("a fox", route="text", owner="u1")
     assert "no worker is running" in cli("show", job.id).stdout
     assert cli.json("cancel", job.id)["status"] == "cancelled"
@@ -119,6 +126,8 @@ def test_cancel_retry_and_list(sandbox, cli):
         (["enqueue", "x", "--param", "q"], "NAME=VALUE"),
         (["enqueue", "--file", "none.csv"], "none.csv: it cannot be read"),
         (["generate", "x", "--route", "text", "--out", "/dev/null/x"], "cannot make the folder"),
+        (["generate", "x", "--route", "text", "--out", "fox.png"], "--out names a folder"),
+        (["worker", "--leese", "3"], "No such option"),
         (["show", "17"], "is not a job id"),
         (["list", "--status", "faild"], "did you mean 'failed'"),
         (["list", "--owner", ""], "owner must be"),
@@ -175,9 +184,16 @@ def test_a_file_runs_to_a_manifest_and_a_rerun_adds_nothing(sandbox, cli):
 def test_an_interrupted_wait_still_writes_the_manifest(cli):
     (cli.cwd / "jobs.txt").write_text("a fox\na hare\n")
     waiting = cli.start("enqueue", "--file", "jobs.txt", "--route", "text", "--out", "out")
-    waiting.wait_for("no worker is running").signal(SIGINT)
+    waiting.wait_for("no worker is running").signal(SIGTERM)
     assert waiting.exit_code() == 130
+    waiting.wait_for("2 jobs still to run")
+    cli.worker()
+    assert (
+        "manifest-2.csv"
+        in cli("enqueue", "--file", "jobs.txt", "--route", "text", "--out", "out").stderr
+    )
     assert [row["status"] for row in manifest(cli.cwd / "out")] == ["queued", "queued"]
+    assert "use --file jobs.txt" in cli("enqueue", "jobs.txt", "--route", "text", code=2).stderr
 
 
 def test_prompts_from_standard_input(cli):

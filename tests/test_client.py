@@ -93,6 +93,7 @@ def test_a_bad_request_is_refused_with_its_cause(sandbox, options, message):
 def test_inputs_may_be_bytes_paths_or_files(sandbox, tmp_path):
     (tmp_path / "a.png").write_bytes(picture("blue"))
     sources = [picture(), tmp_path / "a.png", str(tmp_path / "a.png"), io.BytesIO(picture("lime"))]
+    sources[-1].seek(0, io.SEEK_END)
     run(sandbox, route="image", inputs=sources)
     sent = [data for _, _, data in sandbox.provider.calls[0].files]
     assert sent == [picture(colour) for colour in ("red", "blue", "blue", "lime")]
@@ -255,8 +256,22 @@ def test_bad_settings_are_refused(tmp_path, monkeypatch, arguments, message):
 
 
 def test_a_process_with_another_store_is_refused(sandbox, cli, tmp_path):
+    sandbox.client.enqueue("a fox", route="text")
     url = sandbox.database_url.replace("postgresql://", "postgresql+psycopg://")
     with Client(url, str(tmp_path / "other")) as other, pytest.raises(ConfigError, match="other"):
         other.enqueue("a fox", route="text")
-    refused = cli("worker", code=2, ORCHESTRATOR_STORAGE_URL=str(tmp_path / "other"))
-    assert "keeps its objects in" in refused.stderr
+    for command in ("worker", "migrate"):
+        refused = cli(command, code=2, ORCHESTRATOR_STORAGE_URL=str(tmp_path / "other"))
+        assert "keeps its objects in" in refused.stderr
+
+
+def test_a_mistyped_store_can_be_corrected_before_the_first_job(cli, tmp_path):
+    cli.env["ORCHESTRATOR_STORAGE_URL"] = str(tmp_path / "corrected")
+    assert "`orchestrator migrate` records a new one" in cli("list", code=2).stderr
+    cli("migrate")
+    cli("list")
+
+
+def test_a_job_is_not_taken_for_an_output(client):
+    with pytest.raises(TypeError, match="one of a job's outputs"):
+        client.url(client.enqueue("a fox", route="image", key="k"))

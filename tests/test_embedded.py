@@ -1,5 +1,6 @@
 """The embedded default, through the real command."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,3 +57,10 @@ def test_other_commands_create_nothing(bare_cli, command):
     [line] = bare_cli(*command.split(), code=2).stderr.splitlines()
     assert "no embedded" in line
     assert list(bare_cli.cwd.iterdir()) == []
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can enter another user's home")
+def test_root_keeps_out_of_another_users_home(bare_cli, home):
+    bare_cli("init")
+    os.chown(home / "postgres" / "id", 12345, -1)
+    assert "belongs to another user" in bare_cli("list", code=2).stderr

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from orchestrator import ConfigError, Stalled
+from orchestrator import ConfigError, Stalled, WaitTimeout
 from orchestrator.db import leases
 from orchestrator.db.connection import DataRefused
 from orchestrator.db.link import Link
@@ -252,3 +252,14 @@ def test_a_result_that_the_database_refuses_leaves_no_object(sandbox, sql):
            ADD CHECK (1 / (1 - jsonb_array_length(outputs)) > 0)""")
     assert story(run(sandbox)) == [("a", "internal")]
     assert stored_files(sandbox) == []
+
+
+def test_the_sandboxs_drain_gives_up_on_an_outage_and_works_in_an_async_test(sandbox):
+    sandbox.provider.always(Reply.error(503))
+    enqueue(sandbox.client, 5, route="text")
+
+    async def in_an_event_loop():
+        sandbox.drain(timeout=3)
+
+    with pytest.raises(WaitTimeout, match="its breaker is open"):
+        asyncio.run(in_an_event_loop())

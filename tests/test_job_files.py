@@ -29,7 +29,7 @@ def table(rows, separator=","):
 def read(tmp_path):
     def read(content, name="jobs.csv"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_jobs(tmp_path / name, allowed_params=["background"])
+        return read_jobs(tmp_path / name, allowed_params=["background", "outputFormat"])
 
     return read
 
@@ -48,6 +48,7 @@ SAME = {
     "heading case": CLEAN.replace("prompt,key,size,n", " Prompt , KEY,--size,N"),
     "empty rows": CLEAN.replace("\n", "\n,,,\n\n", 1) + ",,,\n \n",
     "empty columns": table([["", *row, "", ""] for row in ROWS]),
+    "header again, turned round": table([*ROWS[:2], ROWS[0][::-1], ROWS[2][::-1]]),
     "short rows": CLEAN.replace("b,,", "b"),
     "header again": table([*ROWS[:2], ROWS[0], ROWS[2]]),
     "typed values": CLEAN.replace("64x32,2", " 64 \u00d7 32 ,2.0"),
@@ -71,6 +72,21 @@ def test_a_column_of_notes_is_kept_as_metadata(read):
         2: {"prompt": "a fox", "metadata": {"sku": "007"}},
         3: {"prompt": "a hare", "metadata": {"sku": "008", "notes": "urgent"}},
     }
+
+
+def test_a_row_without_a_key_among_keyed_rows_is_named(read):
+    assert list(read("key,prompt\na,fox\n,wolf\n").problems) == [3]
+
+
+def test_row_numbers_from_pandas_and_a_parameter_in_mixed_case(read):
+    assert read(",Prompt:,param.OUTPUTFORMAT\n0,fox,png\n").requests == {
+        2: {"prompt": "fox", "metadata": {"row": "0"}, "params": {"outputFormat": "png"}}
+    }
+
+
+def test_json_is_never_taken_for_prompts(read):
+    assert read('{ "prompt": "fox" }', "a.txt").requests == {1: {"prompt": "fox"}}
+    assert list(read('[\n{"prompt": "fox"}\n]', "a.txt").problems) == [1, 3]
 
 
 def test_tab_separated_text_is_a_table(read):
@@ -120,6 +136,7 @@ def test_every_kind_of_column(read, tmp_path):
         ("a fox, red,k,1", "a cell has no heading"),
         ('"a fox,k,1\nnext,k2,2', "a quote is out of place"),
         ("a fox,k,1.23457E+11", "seed must be a whole number"),
+        ("#N/A,k,1", "the spreadsheet error #N/A"),
         ("a fox,k,1.234", "seed must be a whole number"),
     ],
 )
@@ -135,6 +152,11 @@ def test_a_doubtful_row_is_named(read, row, message):
         ("prompt,sead\na,1", "a.csv", "line 1: unknown column 'sead'; did you mean 'seed'"),
         ("prompt,Aspect Ratio\na,1", "a.csv", "name it metadata.aspect_ratio"),
         ("prompt,background\na,1", "a.csv", "name it param.background"),
+        ("a bear,1\nprompt,n\nwolf,1", "a.csv", "above the header on line 2 look like jobs"),
+        ("a bear\na fox\nprompt\nwolf", "a.csv", "above the header on line 3 look like jobs"),
+        ("Prompts\nSKU,Description,Size\nA1,fox,1x1", "a.csv", "line 2 looks like a header"),
+        ("key\tpromt\na\tfox", "a.txt", "line 1 looks like a header"),
+        (r"{\rtf1\ansi a fox}", "a.rtf", "rich text"),
         ("prompt,key,Key\na,1,2", "a.csv", "'key' appears twice"),
         ("a fox,1\na hare,2", "a.csv", "no header with a `prompt` column"),
         ("prompt\ncafé".encode("cp1252"), "a.csv", "line 2 is not UTF-8"),

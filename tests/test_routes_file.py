@@ -87,7 +87,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 def test_apply_reports_changes_and_stores_each_snapshot_once(sandbox, sql):
     assert sandbox.apply(routes("a")) == [
         "- providers.simulated",
-        "+ providers.a: openai",
+        f"+ providers.a: openai at {sandbox.simulator.url}/a/v1",
         "- routes.text",
         "- routes.image",
         "+ routes.main: a/m",

@@ -43,6 +43,8 @@ def enqueue_file(client: Client, path: Path, defaults: dict[str, Any]) -> dict[i
         file.problems |= {lines[index]: why for index, why in refusal.problems.items()}
     if file.problems:
         raise _refusal(path, file)
+    if file.title_lines:
+        say(f"Skipped the title: {counted(file.title_lines, 'line')} above the header.")
     if file.notes:
         say(f"Kept as metadata, and not sent to providers: {', '.join(file.notes)}.")
     repeats = f"; {submission.repeats:,} more had been already" if submission.repeats else ""
@@ -71,12 +73,12 @@ def wait_for_all(client: Client, jobs: dict[int, Generation], out: Path | None) 
         jobs.update({line: latest[job.id] for line, job in jobs.items()})
         if out:
             saved = {id_: s.result() for id_, s in saves.items() if s.done() and not s.exception()}
-            saving.write_manifest(out, jobs.items(), saved)
+            say(f"The manifest is {saving.write_manifest(out, jobs, saved)}.")
     for save in saves.values():
         save.result()
 
 
-def summarise(jobs: dict[int, Generation], out: Path | None) -> None:
+def summarise(jobs: dict[int, Generation]) -> None:
     """Exits with 1 unless every job succeeded."""
     distinct = {job.id: job for job in jobs.values()}.values()
     tally = Counter(job.status for job in distinct)
@@ -86,8 +88,6 @@ def summarise(jobs: dict[int, Generation], out: Path | None) -> None:
     unsuccessful = [(line, job) for line, job in jobs.items() if job.status != "succeeded"]
     for line, job in unsuccessful[:PROBLEMS_SHOWN]:
         say(f"line {line}: job {job.id}: {job.error or job.status}")
-    if out:
-        say(f"The manifest is {out / saving.MANIFEST}.")
     if unsuccessful:
         raise typer.Exit(1)
 

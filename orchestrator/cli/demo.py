@@ -99,7 +99,7 @@ def _save(sandbox: Sandbox, jobs: list[Generation], out: Path) -> None:
     if tally["succeeded"] != len(jobs):
         raise OrchestratorError(f"only {tally['succeeded']} of {len(jobs)} jobs succeeded")
     files = {job.id: saving.save_outputs(sandbox.client, job, out) for job in jobs}
-    saving.write_manifest(out, enumerate(jobs, 1), files)
+    saving.write_manifest(out, dict(enumerate(jobs, 1)), files)
     sheet = out / "contact-sheet.png"
     contact_sheet(sandbox.client, jobs).save(sheet)
     cost = describe_cost([attempt for job in jobs for attempt in job.attempts])

@@ -1,7 +1,8 @@
 """Commands that add jobs."""
 
 import logging
-import signal
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,8 @@ from orchestrator.domain.ids import checked_owner
 if TYPE_CHECKING:
     from orchestrator.client.client import Client
     from orchestrator.domain.generation import Generation
+
+_FILES_OF_JOBS = (".csv", ".tsv", ".jsonl", ".txt", ".xlsx")
 
 Route = Annotated[str | None, Option(help="Needed where there is more than one.")]
 Owner = Annotated[str | None, Option(help="Whose job it is.", show_default="default")]
@@ -58,6 +61,8 @@ def enqueue(
 
     if (prompt is None) == (file is None):
         raise InvalidRequest("give either a prompt or --file")
+    if prompt and prompt.lower().endswith(_FILES_OF_JOBS) and os.path.exists(prompt):  # noqa: PTH110
+        raise InvalidRequest(f"{prompt} is a file; to enqueue the jobs in it, use --file {prompt}")
     if file and key:
         raise InvalidRequest("--key is for one job; give the file a `key` column")
     request = _request(context.params)
@@ -111,18 +116,20 @@ def generate(
 
 
 def _run_here(client: "Client", job: "Generation") -> "Generation":
-    from orchestrator.cli.waiting import explaining
-
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        with explaining(client, {job.id: None}):
-            return orchestrator.Worker().process_one(job.id) or job
-    except BaseException as error:
-        # Left queued, it would be bought later by whichever worker came along.
-        client.cancel(job.id)
-        if isinstance(error, Stalled):
-            raise Stalled(f"job {job.id} was cancelled: {error}") from None
-        raise
+    worker = orchestrator.Worker()
+    # On a thread, so that an interrupt cancels the job before the worker could hand it back.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(worker.process_one, job.id).result() or job
+        except Stalled as cause:
+            client.cancel(job.id)  # Left queued, it would be bought by whichever worker came along.
+            raise Stalled(f"job {job.id} was cancelled: {cause}") from None
+        except BaseException:
+            try:
+                say(f"Job {job.id} is {client.cancel(job.id).status}.")
+            finally:
+                worker.stop(now=True)
+            raise
 
 
 def _enqueue_file(
@@ -138,7 +145,7 @@ def _enqueue_file(
     if as_json:
         print("\n".join(job.model_dump_json() for job in jobs.values()))
     if wait:
-        batch.summarise(jobs, out)
+        batch.summarise(jobs)
 
 
 def _request(flags: dict[str, Any]) -> dict[str, Any]:

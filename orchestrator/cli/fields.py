@@ -26,7 +26,7 @@ _PREFIXED = re.compile(r"(param|metadata)s?[ .:_]+(.+)", re.IGNORECASE)
 @lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
     """The one spelling of a heading: `Negative Prompt` and `--negative-prompt` are the same."""
-    heading = heading.strip().lstrip("-")
+    heading = heading.strip().lstrip("-").rstrip(":* ")
     if prefixed := _PREFIXED.fullmatch(heading):
         group, name = prefixed[1].lower(), prefixed[2]
         return f"{group}.{name.lower() if group == 'param' else name}"
@@ -40,7 +40,7 @@ def is_known(name: str) -> bool:
 
 def check_is_a_note(name: str, allowed_params: Collection[str]) -> None:
     """Refuse an unknown column that may have been meant to change what is bought."""
-    if name in allowed_params:
+    if name in map(str.lower, allowed_params):
         advice = f"name it param.{name} to send it"
     elif nearest := get_close_matches(name, [*COLUMNS, *allowed_params], n=1, cutoff=0.75):
         advice = f"did you mean {nearest[0]!r}? Correct it"

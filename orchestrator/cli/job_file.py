@@ -3,21 +3,21 @@
 import csv
 import io
 import json
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cli import fields
+from orchestrator.cli.header import Header, find_header
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.request import MAX_BATCH_BYTES, MAX_BATCH_JOBS
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"
-_LINES_ABOVE_HEADER = 30
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_FORMULA_ERRORS = {"#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!", "#spill!", "#error!"}
+_STARTS_AS_JSON = re.compile(r'\[?\s*\{\s*"|[\[{]$')
 
 Cells = list[tuple[str, Any]]
 
@@ -31,9 +31,10 @@ class JobFile:
     problems: dict[int, str] = field(default_factory=dict)
     # Columns such as a remark or a product number, which are kept as metadata.
     notes: list[str] = field(default_factory=list)
+    title_lines: int = 0
 
     def columns(self, headings: Iterable[str]) -> list[str]:
-        names = [fields.column_name(heading) for heading in headings]
+        names = [self._spelt_as_allowed(fields.column_name(heading)) for heading in headings]
         for name in filter(None, names):
             if names.count(name) > 1 and name not in fields.REPEATABLE:
                 raise InvalidRequest(f"the column {name!r} appears twice")
@@ -41,6 +42,10 @@ class JobFile:
                 fields.check_is_a_note(name, self.allowed_params)
                 self.notes.append(name)
         return [f"metadata.{name}" if name in self.notes else name for name in names]
+
+    def _spelt_as_allowed(self, column: str) -> str:
+        matches = (f"param.{name}" for name in self.allowed_params)
+        return next((match for match in matches if match.lower() == column), column)
 
 
 def read_jobs(path: Path, allowed_params: Collection[str] = ()) -> JobFile:
@@ -58,6 +63,9 @@ def read_jobs(path: Path, allowed_params: Collection[str] = ()) -> JobFile:
             raise InvalidRequest(f"it holds more than {MAX_BATCH_JOBS:,} jobs; split it")
     if not found.requests and not found.problems:
         raise InvalidRequest("it holds no jobs")
+    if any("key" in request for request in found.requests.values()):
+        keyless = (line for line, request in found.requests.items() if "key" not in request)
+        found.problems |= dict.fromkeys(keyless, "it has no key, so a rerun would buy it again")
     return found
 
 
@@ -81,45 +89,22 @@ def _records(lines: list[str], suffix: str, file: JobFile) -> Iterator[tuple[int
     """Each record's first line, with its cells or with what is wrong with it."""
     is_table = suffix in (".csv", ".tsv")
     first = next((line.strip() for line in lines if line.strip()), "")
-    if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and first.startswith('{"')):
+    if first.startswith(r"{\rtf"):
+        raise InvalidRequest("it is rich text; save it as plain text")
+    if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and _STARTS_AS_JSON.match(first)):
         return ((n, _json_cells(line, file)) for n, line in enumerate(lines, 1) if line.strip())
-    if header := _find_header(lines, is_table):
-        return _table(lines, *header, file)
-    if is_table and first:
-        raise InvalidRequest(
-            f"no header with a `prompt` column is in its first {_LINES_ABOVE_HEADER} lines; "
-            "add one, or for one prompt a line, name the file .txt"
-        )
+    if header := find_header(lines, is_table):
+        file.title_lines = header.start if "".join(lines[: header.start]).strip() else 0
+        return _table(lines, header, file)
     return ((number, [("prompt", line)]) for number, line in enumerate(lines, 1))
 
 
-def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
-    """The header's index and the separator. Whatever stands above the header is a title."""
-    filled = ((index, line) for index, line in enumerate(lines) if line.strip())
-    best: tuple[int, str] | None = None
-    for place, (index, line) in enumerate(islice(filled, _LINES_ABOVE_HEADER)):
-        for separator in [s for s in _SEPARATORS if s in line] or [_NO_SEPARATOR]:
-            [cells] = csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
-            names = [fields.column_name(cell) for cell in cells if cell.strip()]
-            if "prompt" not in names:
-                continue
-            # In plain text, a prompt may well have the word "prompt" between two commas.
-            is_prose = f"{separator} " in line and len({*names} & {*fields.COLUMNS}) == 1
-            if len(names) > 1 and (is_table or not is_prose):
-                return index, separator
-            # A lone "Prompts" may be the title of a wider table further down.
-            if len(names) == 1 and (is_table or place == 0):
-                best = index, separator
-    return best
-
-
-def _table(
-    lines: list[str], start: int, separator: str, file: JobFile
-) -> Iterator[tuple[int, Cells | str]]:
+def _table(lines: list[str], header: Header, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
+    start, separator = header
     csv.field_size_limit(MAX_BATCH_BYTES)
     # Strict, or one stray quote would silently join the rows below it into one prompt.
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    header: list[str] = []
+    headings: set[str] = set()
     names: list[str] = []
     while True:
         line = start + reader.line_num + 1
@@ -130,17 +115,22 @@ def _table(
         except csv.Error:
             yield line, 'a quote is out of place; inside a quoted cell, write " as ""'
             continue
-        if not names:
-            header, names = row, _checked_header(row, line, file)
+        cells = {cell.strip().lower() for cell in row} - {""}
+        # The header stands again, perhaps in another order, where two exports were joined.
+        if not names or cells == headings:
+            headings, names = cells, _checked_header(row, line, file)
         elif any(cell.strip() for i, cell in enumerate(row) if i >= len(names) or not names[i]):
             yield line, f"a cell has no heading; put quotes around a cell that holds {separator!r}"
-        elif row != header:  # It stands again where two exports were joined.
+        elif errors := cells & _FORMULA_ERRORS:
+            yield line, f"a cell holds the spreadsheet error {min(errors).upper()}"
+        else:
             yield line, list(zip(names, row, strict=False))
 
 
 def _checked_header(row: list[str], line: int, file: JobFile) -> list[str]:
     try:
-        return file.columns(row)
+        # pandas writes its row numbers first, with no heading.
+        return file.columns([row[0].strip() or "metadata.row", *row[1:]])
     except InvalidRequest as problem:
         raise InvalidRequest(f"line {line}: {problem}") from None
 

@@ -1,6 +1,7 @@
 """The `orchestrator` command."""
 
 import io
+import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -11,7 +12,11 @@ from orchestrator.cli import enqueue, jobs, operate, setup
 from orchestrator.cli.output import say
 from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Set up": [operate.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
@@ -43,11 +48,22 @@ def _root(
     """Durable image and text generation jobs on PostgreSQL."""
 
 
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # Whatever the locale.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # So that a closed terminal, too, gets the clean-up that Ctrl-C does. nohup's choice stands.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _interrupt)
     try:
-        app(prog_name="orchestrator")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="orchestrator", standalone_mode=False))
+    except typer.TyperException as error:
+        say(f"error: {error.format_message()} (see --help)")
+        sys.exit(2)
     except OrchestratorError as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, ConfigError | InvalidRequest | NotFound) else 1)

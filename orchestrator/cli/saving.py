@@ -3,7 +3,8 @@
 import csv
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from itertools import count
 from pathlib import Path, PurePosixPath
 
 from orchestrator.cli.timeline import known_cost
@@ -11,11 +12,13 @@ from orchestrator.client.client import Client
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.generation import Generation
 
-MANIFEST = "manifest.csv"
+_FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".txt", ".csv")
 _COLUMNS = ("line", "key", "id", "status", "prompt", "files", "text", "provider", "cost", "notes")
 
 
 def make_folder(folder: Path) -> Path:
+    if folder.suffix.lower() in _FILE_ENDINGS and not folder.is_dir():
+        raise InvalidRequest(f"--out names a folder, not a file such as {folder}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -42,16 +45,24 @@ def save_outputs(
 
 
 def write_manifest(
-    folder: Path, rows: Iterable[tuple[int, Generation]], files: Mapping[str, list[Path]]
-) -> None:
-    """`rows` pairs each line of the input with its job."""
+    folder: Path, jobs: Mapping[int, Generation], files: Mapping[str, list[Path]]
+) -> Path:
+    """`jobs` has the job for each line of the input."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
-    for line, job in rows:
+    for line, job in jobs.items():
         writer.writerow([line, *map(_inert, _cells(job, files.get(job.id, [])))])
+    path = _manifest_path(folder, next(iter(jobs.values())).id)
     # Without the byte order mark, Excel does not read a CSV file as UTF-8.
-    _write(folder / MANIFEST, text.getvalue().encode("utf-8-sig"))
+    _write(path, text.getvalue().encode("utf-8-sig"))
+    return path
+
+
+def _manifest_path(folder: Path, job_id: str) -> Path:
+    """A rerun replaces its own manifest. Another batch's is all that names that batch's files."""
+    paths = (folder / f"manifest{f'-{n}' if n > 1 else ''}.csv" for n in count(1))
+    return next(p for p in paths if not p.exists() or job_id.encode() in p.read_bytes())
 
 
 def _cells(job: Generation, files: list[Path]) -> list[str]:

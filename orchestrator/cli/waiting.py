@@ -6,11 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from orchestrator.cli.output import printable, say
+from orchestrator.cli.output import counted, printable, say
 from orchestrator.cli.saving import save_outputs
 from orchestrator.client.client import Client
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.domain.generation import Generation
+from orchestrator.routing.waiting import gist
 
 EXPLAIN_EVERY = 2.0
 
@@ -26,14 +27,18 @@ def explaining(client: Client, pending: dict[str, None]) -> Iterator[None]:
             stuck, count = count == len(pending), len(pending)
             with suppress(OrchestratorError, StopIteration, RuntimeError):
                 why = client.waiting_for(next(iter(pending))) if stuck else None
-                # A countdown that moves is no news.
-                if why and (gist := "".join(c for c in why if not c.isdigit())) != said:
+                if why and gist(why) != said:
                     say(f"Waiting: {why}")
-                    said = gist
+                    said = gist(why)
 
     Thread(target=explain, daemon=True).start()
     try:
         yield
+    except KeyboardInterrupt:
+        say(
+            f"Stopped waiting, with {counted(len(pending), 'job')} still to run and to be paid for."
+        )
+        raise
     finally:
         done.set()
 
@@ -51,6 +56,8 @@ def report(client: Client, job: Generation, out: Path | None, as_json: bool) -> 
                 print(paths[index] if paths else client.url(output))
     for warning in job.warnings:
         say(f"warning: {warning}")
+    if job.status == "cancelled":
+        raise OrchestratorError(f"job {job.id} was cancelled; `orchestrator retry` runs it again")
     if job.status != "succeeded":
         raise OrchestratorError(
             f"job {job.id} {job.status}" + (f": {job.error}" if job.error else "")

@@ -17,6 +17,7 @@ def migrate(backend: Backend) -> bool:
     outdated = schema.revision(backend.pool) != schema.REVISION
     if outdated:
         schema.migrate(backend.settings.conninfo)
+    schema.forget_unused_store(backend.pool)
     backend.verify()
     return outdated
 

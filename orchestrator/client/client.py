@@ -4,7 +4,6 @@ import builtins
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from math import ceil
 from typing import Any, Self, Unpack, get_args
 
 from orchestrator.client.backend import Backend
@@ -103,11 +102,8 @@ class Client:
         place = self._backend.run(jobs.place(self.get(job_id, owner=owner).id))
         if place is None:
             return None
-        if place.parked_for and place.parked_for > 0:
-            return f"it is backing off for {ceil(place.parked_for)} s after a failed attempt"
-        if place.owner_at_cap:
-            return "its owner is at max_running"
-        return explain_wait(Lane.parse(place.lane), place.snapshot, self._backend.run(fleet.read()))
+        view = self._backend.run(fleet.read())
+        return place.holdup() or explain_wait(Lane.parse(place.lane), place.snapshot, view)
 
     def cancel(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
         """Cancel the job, unless it has finished. Either way, returns it as it now stands."""
@@ -167,6 +163,8 @@ def _only(found: list[Generation], job_id: str) -> Generation:
 
 
 def _key(output: Output, thumbnail: bool) -> str:
+    if not isinstance(output, Output):  # A job has a `key` too, which names no object.
+        raise TypeError(f"expected one of a job's outputs, not {type(output).__name__}")
     key = output.thumbnail_key if thumbnail else output.key
     if key is None:
         raise InvalidRequest("a text output is not in the store; use its `text`")

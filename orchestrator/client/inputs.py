@@ -1,8 +1,9 @@
 """The input images and the mask of one request."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,9 @@ def _rereadable(source: Any) -> bytes | Path:
             return path
         with _named("the image", path):
             return _read(path)  # A pipe can be read only once.
-    if hasattr(source, "read"):
+    if hasattr(source, "read") and not isinstance(source, io.TextIOBase):
+        with suppress(AttributeError, OSError):
+            source.seek(0)  # It may just have been written, or checked.
         source = source.read(MAX_IMAGE_BYTES + 1)
     if not isinstance(source, bytes | bytearray | memoryview):
         raise InvalidRequest("an image must be bytes, a path or a file opened in binary mode")

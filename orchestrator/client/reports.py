@@ -131,7 +131,7 @@ def _provider(name: str, fleet: Fleet) -> Finding:
     try:
         key = secrets.read_key(config)
     except secrets.MissingKey as problem:
-        if any(name in advert.keys for advert in fleet.adverts):
+        if any(advert.live and name in advert.keys for advert in fleet.adverts):
             return Finding(check, "ok", "a worker has its key")
         return Finding(check, "failed", f"{problem}, and no running worker has the key")
     return Finding(check, "ok", "its key is set (not tried)" if key else "it needs no key")

@@ -27,9 +27,13 @@ class Cluster:
     @property
     def exists(self) -> bool:
         try:
-            return (self.folder / "data").exists()
+            exists = (self.folder / "data").exists()
+            # Not even root: it would leave objects and folders that the owner cannot write to.
+            if not exists or (self.folder / "id").stat().st_uid == os.geteuid():
+                return exists
         except PermissionError:
-            raise ConfigError(f"{self.folder} belongs to another user") from None
+            pass
+        raise ConfigError(f"the embedded database in {self.folder} belongs to another user")
 
     @property
     def socket_folder(self) -> Path:

@@ -40,7 +40,8 @@ def read() -> Query[Fleet]:
                     'changed_ago', extract(epoch FROM now() - nullif(changed_at, '-infinity')))
                 FROM orchestrator.circuits WHERE probe_at IS NOT NULL OR paused_until > now()),
             'adverts', ARRAY(
-                SELECT DISTINCT jsonb_build_object('routes', routes, 'keys', keys)
+                SELECT DISTINCT jsonb_build_object('routes', routes, 'keys', keys,
+                    'live', NOT stopped AND seen_at > now() - interval '15 s')
                 FROM orchestrator.workers WHERE seen_at > now() - interval '1 min')
         )::text"""
     return Query(sql, lambda rows: Fleet.model_validate_json(rows[0]))

@@ -1,6 +1,7 @@
 """What a client asks about jobs."""
 
 from collections.abc import Collection
+from math import ceil
 from typing import Any
 
 from orchestrator.db.query import Query, first_json
@@ -15,6 +16,12 @@ class Place(Record):
     snapshot: Snapshot
     parked_for: float | None
     owner_at_cap: bool
+
+    def holdup(self) -> str | None:
+        """What holds this job back, other than its members."""
+        if self.parked_for and self.parked_for > 0:
+            return f"it is backing off for {ceil(self.parked_for)} s after a failed attempt"
+        return "its owner is at max_running" if self.owner_at_cap else None
 
 
 def submit(requests: str, *, dry_run: bool = False) -> Query[Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from orchestrator.db.pool import Pool
-from orchestrator.db.query import Query, first
+from orchestrator.db.query import Query, first, nothing
 from orchestrator.domain.errors import ConfigError, DatabaseError
 
 REVISION = "0001"
@@ -60,5 +60,15 @@ def verify(pool: Pool, storage_url: str) -> None:
     if recorded != storage_url:
         raise ConfigError(
             f"this database keeps its objects in {recorded}, but this process was given "
-            f"{storage_url}; correct ORCHESTRATOR_STORAGE_URL"
+            f"{storage_url}; correct ORCHESTRATOR_STORAGE_URL (until the first job, "
+            "`orchestrator migrate` records a new one)"
         )
+
+
+def forget_unused_store(pool: Pool) -> None:
+    """So that a mistyped bucket can be corrected, while nothing depends on it."""
+    sql = """DELETE FROM orchestrator.installation
+             WHERE NOT EXISTS (SELECT FROM orchestrator.generations)
+               AND NOT EXISTS (SELECT FROM orchestrator.workers
+                               WHERE NOT stopped AND seen_at > now() - interval '1 min')"""
+    pool.run(Query(sql, nothing))

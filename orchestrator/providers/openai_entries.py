@@ -35,6 +35,8 @@ class OpenAIEntry(ProviderEntry):
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         if not valid or re.search(r"[\s#]", url):
             raise ValueError("expected a URL such as https://api.openai.com/v1")
+        if endpoint := re.search("/(chat/completions|images/generations|images/edits)", parts.path):
+            raise ValueError(f"leave {endpoint[0]} out; it is added for each call")
         try:
             httpx.URL(url)
         except httpx.InvalidURL as error:

@@ -44,7 +44,9 @@ def _changed_members(path: str, old: list[Any], new: list[Any]) -> Iterator[str]
 def _summary(entry: Mapping[str, Any]) -> str:
     if "members" in entry:
         return f": {_names(entry['members'])}"
-    return f": {entry['kind']}" if "kind" in entry else ""
+    if "base_url" in entry:
+        return f": {entry['kind']} at {entry['base_url']}"
+    return ""
 
 
 def _names(members: list[Any]) -> str:

@@ -37,6 +37,8 @@ class Advert(Record):
 
     routes: list[str] | None
     keys: dict[str, str]
+    # False once it has stopped or fallen silent. It is still waited for, for a minute.
+    live: bool = True
 
     def serves(self, route: str) -> bool:
         return self.routes is None or route in self.routes

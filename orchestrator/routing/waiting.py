@@ -1,5 +1,6 @@
 """Says in words what the jobs of a lane are waiting for."""
 
+import re
 from math import ceil
 
 from orchestrator.routing.fleet import ANY_KEY, Fleet, Outage
@@ -9,7 +10,7 @@ from orchestrator.routing.snapshot import Member, Snapshot
 
 
 def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet) -> str:
-    if not any(advert.serves(snapshot.route) for advert in fleet.adverts):
+    if not any(advert.live and advert.serves(snapshot.route) for advert in fleet.adverts):
         return "no worker is running for its route; start one with `orchestrator worker`"
     reasons = []
     for group in ranks(lane, snapshot):
@@ -23,6 +24,11 @@ def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet) -> str:
         if not all(outages):
             break
     return "; ".join(reasons)
+
+
+def gist(explanation: str) -> str:
+    """The same for two explanations that differ only in a countdown."""
+    return re.sub(r"\d+", "", explanation)
 
 
 def why_down(outage: Outage) -> str:

@@ -52,7 +52,7 @@ class DirectoryStore(Store):
         try:
             yield self._root / checked_key(key)
         except OSError as error:
-            raise StorageError(f"the store at {self._root}: {error.strerror}") from error
+            raise StorageError(f"the store at {self._root}: {error}") from error
 
 
 def _make_folder(folder: Path) -> None:

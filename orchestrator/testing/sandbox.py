@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from orchestrator.client.client import Client
 from orchestrator.db import schema
 from orchestrator.db.connection import connect
 from orchestrator.db.embedded import Cluster
+from orchestrator.domain.errors import WaitTimeout
 from orchestrator.testing.simulator import Simulator
 from orchestrator.worker.worker import Worker
 
@@ -96,6 +98,18 @@ class Sandbox:
     def worker(self, **options: Any) -> Worker:
         return Worker(self.database_url, self.storage_url, **options)
 
-    def drain(self, **options: Any) -> None:
-        """Run every queued job to its end, in this process."""
-        self.worker(**options).run(drain=True)
+    def drain(self, timeout: float = 60, **options: Any) -> None:
+        """Run every queued job to its end, in this process. It may be called in an async test."""
+        worker = self.worker(**options)
+        with ThreadPoolExecutor(1) as thread:
+            draining = thread.submit(worker.run, drain=True)
+            try:
+                draining.result(timeout)
+            except TimeoutError:
+                waits = {
+                    self.client.waiting_for(job.id) for job in self.client.list(status="queued")
+                }
+                causes = "; ".join(filter(None, waits)) or "they are still running"
+                raise WaitTimeout(f"jobs are left after {timeout:g} s: {causes}") from None
+            finally:
+                worker.stop(now=True)

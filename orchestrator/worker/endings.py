@@ -8,6 +8,8 @@ from orchestrator.routing.fleet import Breaker, Outage
 from orchestrator.worker.runtime import Runtime
 from orchestrator.worker.view import View
 
+POLL = 0.1
+
 
 async def is_drained(runtime: Runtime, since: float) -> bool:
     """Whether nothing is left on its routes. Raises `Stalled` where the rest needs a person."""

@@ -26,12 +26,13 @@ from orchestrator.domain.ids import checked_id, not_found
 from orchestrator.settings import Settings
 from orchestrator.storage.location import open_store
 from orchestrator.worker import endings
+from orchestrator.worker.one_job import OneJob, claim_any
 from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, Options
 from orchestrator.worker.patience import Trouble, log, wait_for
 from orchestrator.worker.runtime import Runtime
 
 T = TypeVar("T")
-ENDING_POLL = 0.1
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Worker:
@@ -72,9 +73,9 @@ class Worker:
         """
         return self._block(self.process_one_async(job_id), handle_signals=False)
 
-    def stop(self) -> None:
-        """Stop claiming, from any thread. A second call gives up the calls in flight too."""
-        self._stops += 1
+    def stop(self, *, now: bool = False) -> None:
+        """Stop claiming, from any thread. `now`, or a second call, gives up calls in flight too."""
+        self._stops += 2 if now else 1
         if on_stop := self._on_stop:
             with suppress(RuntimeError):  # The run has just ended, and its loop with it.
                 on_stop()
@@ -87,7 +88,7 @@ class Worker:
                 pause = await runtime.claimer.claim()
                 if not drain or not pause or runtime.jobs:
                     return pause
-                return None if await endings.is_drained(runtime, since) else ENDING_POLL
+                return None if await endings.is_drained(runtime, since) else endings.POLL
 
             log.info("started", extra={"worker": runtime.name})
             await self._repeat(runtime, step)
@@ -96,10 +97,10 @@ class Worker:
     async def process_one_async(self, job_id: str | None = None) -> Generation | None:
         job_id = None if job_id is None else checked_id(job_id)
         async with self._running(visible=False, patient=False) as runtime:
-            job_id = job_id or await _claim_any(runtime)
+            job_id = job_id or await claim_any(runtime)
             if job_id is None:
                 return None
-            await self._repeat(runtime, partial(_advance, runtime, job_id))
+            await self._repeat(runtime, OneJob(runtime, job_id).advance)
             await runtime.jobs.idle.wait()
             for job in await runtime.watch.run(jobs.get([job_id], None)):
                 return job
@@ -165,15 +166,15 @@ class Worker:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             if not handle_signals or threading.current_thread() is not threading.main_thread():
                 return runner.run(work)
-            before = {
-                number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)
-            }
+            handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+            if handlers[signal.SIGHUP] == signal.SIG_IGN:  # Under nohup.
+                del handlers[signal.SIGHUP]
             try:
-                for number in before:
+                for number in handlers:
                     signal.signal(number, lambda *_: self.stop())
                 return runner.run(work)
             finally:
-                for number, handler in before.items():
+                for number, handler in handlers.items():
                     signal.signal(number, handler)
 
 
@@ -183,22 +184,3 @@ async def _check_routes(runtime: Runtime, names: list[str]) -> None:
     for name in names:
         if known and name not in known:
             raise ConfigError(unknown_name("route", name, known))
-
-
-async def _claim_any(runtime: Runtime) -> str | None:
-    await runtime.reclaim.reclaim()
-    while await runtime.claimer.claim(most=1) == 0 and not runtime.claimer.last_claimed:
-        pass
-    return runtime.claimer.last_claimed
-
-
-async def _advance(runtime: Runtime, job_id: str) -> float | None:
-    """One step of carrying a single job to its end, wherever it runs."""
-    if runtime.jobs:
-        return ENDING_POLL
-    if not await runtime.watch.run(jobs.unfinished([job_id], None)):
-        return None
-    pause = await runtime.claimer.claim(job_id, most=1)
-    if pause and not runtime.jobs and (place := await runtime.watch.run(jobs.place(job_id))):
-        await endings.check_can_run(runtime, place.lane)
-    return min(pause, ENDING_POLL)
