@@ -9,12 +9,15 @@ from hypothesis import settings
 from psycopg.rows import dict_row
 
 from orchestrator.testing import Sandbox
+from orchestrator.worker.options import Options
 from tests.support.by_hand import ByHand
 from tests.support.processes import Commands
 from tests.support.s3 import s3_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 settings.load_profile("seeded")
+# The simulator holds a socket for each call in flight.
+Options(concurrency=300, lease=1, grace=None, routes=None).allow_enough_sockets()
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 from signal import SIGHUP, SIGINT, SIGTERM
 
+import psycopg
 import pytest
 
 from orchestrator.cli import starter
+from orchestrator.client import reports
 from orchestrator.client.admin import parse_routes
 from orchestrator.testing import Gate, Reply
 from tests.support.s3 import free_port
@@ -235,3 +237,13 @@ def test_init_never_overwrites(cli):
     (cli.cwd / "routes.toml").write_text("mine")
     cli("init")
     assert (cli.cwd / "routes.toml").read_text() == "mine"
+
+
+def test_doctor_names_the_oldest_transaction(sandbox, monkeypatch):
+    for name, value in sandbox.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(reports, "LONG_TRANSACTION", 0)
+    with psycopg.connect(sandbox.database_url, application_name="forgetful") as connection:
+        connection.execute("SELECT 1")
+        details = {finding.check: finding.detail for finding in reports.diagnose()}
+        assert f"process {connection.info.backend_pid} (forgetful)" in details["transactions"]

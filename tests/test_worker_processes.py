@@ -1,6 +1,7 @@
 """The promises, with real worker processes and real signals."""
 
 import json
+import resource
 import subprocess
 from datetime import timedelta
 from itertools import pairwise
@@ -130,7 +131,10 @@ def test_hundreds_of_jobs_are_in_flight_by_default_and_no_more(sandbox, cli):
     gate = Gate()
     sandbox.provider.always(Reply(gate=gate))
     ids = enqueue(sandbox.client, 300, route="text")
-    cli.worker()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))  # As macOS has it.
+    cli.start("worker")
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     sandbox.provider.wait_for_calls(256)
     assert len(sandbox.client.list(status="queued")) == 300 - 256
     gate.open()

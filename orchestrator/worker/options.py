@@ -1,5 +1,6 @@
 """A worker's settings."""
 
+import resource
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -7,6 +8,7 @@ from orchestrator.domain.errors import ConfigError
 
 DEFAULT_CONCURRENCY = 256
 DEFAULT_LEASE = 15.0
+OTHER_DESCRIPTORS = 200
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,21 @@ class Options:
             raise ConfigError("the lease must be from 1 to 3,600 seconds")
         if self.grace is not None and not self.grace >= 0:
             raise ConfigError("the grace period cannot be negative")
+
+    def allow_enough_sockets(self) -> None:
+        """Running out of descriptors would look like an outage of every provider."""
+        needed = self.concurrency + OTHER_DESCRIPTORS
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft == resource.RLIM_INFINITY or soft >= needed * 2:
+            return
+        # Twice over where that is allowed, for downloads and for idle connections.
+        allowed = needed * 2 if hard == resource.RLIM_INFINITY else min(needed * 2, hard)
+        if allowed < needed:
+            raise ConfigError(
+                f"a concurrency of {self.concurrency} needs {needed} open files, but the limit is "
+                f"{hard}; lower it, or raise `ulimit -n`"
+            )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
     @property
     def period(self) -> timedelta:

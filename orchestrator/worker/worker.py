@@ -125,6 +125,7 @@ class Worker:
     @asynccontextmanager
     async def _running(self, *, visible: bool, patient: bool) -> AsyncIterator[Runtime]:
         """A patient worker waits for the database and the store. Another raises at once."""
+        self._options.allow_enough_sockets()
         conninfo = await asyncio.to_thread(self._settings.start_database)
         store = await asyncio.to_thread(open_store, self._settings.storage_url)
         runtime = Runtime(conninfo, store, self._options)
