@@ -179,6 +179,15 @@ def test_nothing_is_reclaimed_for_a_lease_period_after_an_outage(client, by_hand
     assert len(take().leases) == 1
 
 
+def test_a_repeated_claim_gives_the_same_leases_renewed(client, by_hand, sql):
+    enqueue(client, 3, route="text")
+    claimed = by_hand.claim(2)
+    sql("UPDATE orchestrator.leases SET expires_at = now()")
+    again = leases.Claim("w", claimed[0].token, PERIOD, 0, {}, None, repeated=True)
+    assert set(by_hand.pool.run(leases.claim(again)).leases) == set(claimed)
+    assert sql("SELECT 1 FROM orchestrator.leases WHERE expires_at < now()") == []
+
+
 def test_a_repeated_settlement_reports_that_it_took_effect(client, by_hand):
     enqueue(client, 1, route="text")
     [lease] = by_hand.claim()

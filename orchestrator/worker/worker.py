@@ -101,7 +101,7 @@ class Worker:
             if job_id is None:
                 return None
             await self._repeat(runtime, OneJob(runtime, job_id).advance)
-            await runtime.jobs.idle.wait()
+            await runtime.finish_jobs()
             for job in await runtime.watch.run(jobs.get([job_id], None)):
                 return job
         raise not_found(job_id)

@@ -242,7 +242,11 @@ BEGIN
     END IF;
     PERFORM pg_advisory_xact_lock(hashtext('orchestrator.claim'));
     IF repeated THEN
-        started := ARRAY(SELECT l FROM leases l WHERE token = new_token);
+        -- Nobody has renewed these, and they must not expire just as their calls begin.
+        WITH renewed AS (
+            UPDATE leases l SET expires_at = clock_timestamp() + period WHERE token = new_token
+            RETURNING l)
+        SELECT coalesce(array_agg(l), '{}') INTO started FROM renewed;
     END IF;
     UPDATE queue SET parked_until = NULL WHERE id = ANY (ARRAY(
         SELECT id FROM queue WHERE parked_until <= statement_timestamp()
