@@ -102,8 +102,9 @@ class Client:
         place = self._backend.run(jobs.place(self.get(job_id, owner=owner).id))
         if place is None:
             return None
-        view = self._backend.run(fleet.read())
-        return place.holdup() or explain_wait(Lane.parse(place.lane), place.snapshot, view)
+        if holdup := place.holdup():
+            return holdup
+        return explain_wait(Lane.parse(place.lane), place.snapshot, self._backend.run(fleet.read()))
 
     def cancel(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
         """Cancel the job, unless it has finished. Either way, returns it as it now stands."""

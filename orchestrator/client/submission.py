@@ -115,18 +115,20 @@ class Submission:
         if "problems" in planned:
             raise self._refusal(planned["problems"])
         store = self._backend.store
+        new_ids = {
+            index: job_id
+            for index, (job_id, _, original) in enumerate(planned["jobs"])
+            if not original
+        }
+        for index, job_id in new_ids.items():
+            self._encoded[index] = _encode(self._rows[index] | {"id": job_id})
 
         def upload(index: int) -> None:
-            job_id, _, original = planned["jobs"][index]
-            if not original:
-                self._inputs[index].upload(store, self._rows[index]["owner"], job_id)
+            self._inputs[index].upload(store, self._rows[index]["owner"], new_ids[index])
 
-        for index, (job_id, _, original) in enumerate(planned["jobs"]):
-            if not original:
-                self._encoded[index] = _encode(self._rows[index] | {"id": job_id})
         try:
             with ThreadPoolExecutor(8) as threads:
-                list(threads.map(upload, self._inputs))
+                list(threads.map(upload, (i for i in self._inputs if i in new_ids)))
         except BaseException:
             self._discard_inputs(self._inputs)
             raise

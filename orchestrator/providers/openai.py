@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 
@@ -37,7 +37,7 @@ class OpenAI(Adapter):
         reply = await self.http.send(request, self.entry.timeout, _MAX_TEXT_BYTES + image_bytes)
         request_id = reply.headers.get("x-request-id") or reply.headers.get("apim-request-id")
         try:
-            answer = _read(reply, call, _read_chat if chat else _read_images)
+            answer = _read(reply, call, chat)
         except Failure as failure:
             failure.request_id = request_id
             raise
@@ -107,12 +107,15 @@ def _chat_content(call: Call) -> Any:
     return [{"type": "text", "text": call.prompt}, *images]
 
 
-def _read(reply: Reply, call: Call, read: Callable[[Reply, Any, Call], Answer]) -> Answer:
+def _read(reply: Reply, call: Call, chat: bool) -> Answer:
     body = reply.json()
     if not reply.ok or (isinstance(body, dict) and body.get("error")):
         raise failure_of(reply, body)
     try:
-        answer = read(reply, body, call)
+        if chat:
+            answer = _read_each(body["choices"], partial(_read_choice, reply, call), "no choices")
+        else:
+            answer = _read_each(body["data"], _read_image, "no image came")
     except (AttributeError, KeyError, TypeError):
         message = "HTTP 200, but not an answer in OpenAI's format; check the provider's base_url"
         raise Failure("bad_output", message, billed="maybe") from None
@@ -121,36 +124,27 @@ def _read(reply: Reply, call: Call, read: Callable[[Reply, Any, Call], Answer]) 
     return answer
 
 
-def _read_images(reply: Reply, body: Any, call: Call) -> Answer:
+def _read_each(items: Any, read: Callable[[Any, Answer], None], if_empty: str) -> Answer:
     answer = Answer()
     failures = []
-    for item in body["data"] or []:
+    for item in items or []:
         try:
-            if item.get("b64_json"):
-                answer.images.append(media.from_base64(item["b64_json"]))
-            elif item.get("url"):
-                answer.images.append(_image_at(item["url"]))
+            read(item, answer)
         except Failure as failure:
-            failures.append(failure)  # The other images are paid for, and are kept.
-    if not answer.images:
-        raise failures[0] if failures else Failure("no_output", "no image came", billed="maybe")
-    return answer
-
-
-def _read_chat(reply: Reply, body: Any, call: Call) -> Answer:
-    answer = Answer()
-    failures = []
-    for choice in body["choices"] or []:
-        try:
-            _read_choice(reply, choice, call, answer)
-        except Failure as failure:
-            failures.append(failure)  # The other choices are paid for, and are kept.
+            failures.append(failure)  # The other items are paid for, and are kept.
     if not answer.images and not answer.texts:
-        raise failures[0] if failures else Failure("no_output", "no choices", billed="maybe")
+        raise failures[0] if failures else Failure("no_output", if_empty, billed="maybe")
     return answer
 
 
-def _read_choice(reply: Reply, choice: Any, call: Call, answer: Answer) -> None:
+def _read_image(item: Any, answer: Answer) -> None:
+    if item.get("b64_json"):
+        answer.images.append(media.from_base64(item["b64_json"]))
+    elif item.get("url"):
+        answer.images.append(_image_at(item["url"]))
+
+
+def _read_choice(reply: Reply, call: Call, choice: Any, answer: Answer) -> None:
     ended = choice.get("finish_reason")
     if choice.get("error") or ended == "error":
         raise failure_of(reply, choice)

@@ -9,7 +9,7 @@ from orchestrator.db.link import Link
 from orchestrator.domain.lease import Lease
 from orchestrator.providers.provider import Provider
 from orchestrator.worker.objects import Objects
-from orchestrator.worker.patience import Trouble, log
+from orchestrator.worker.patience import log, until_answered
 from orchestrator.worker.run import Run
 from orchestrator.worker.settler import Settler
 from orchestrator.worker.view import View
@@ -33,7 +33,8 @@ class Jobs:
         return len(self.runs)
 
     def start(self, claimed: list[Lease], providers: Mapping[str, Provider]) -> None:
-        batch = asyncio.create_task(self._load(claimed))
+        query = leases.load_work([lease.id for lease in claimed], claimed[0].token)
+        batch = asyncio.create_task(until_answered(self._link, query, "loading jobs"))
         self._loading.add(batch)
         batch.add_done_callback(self._loading.discard)
         self.idle.clear()
@@ -49,15 +50,6 @@ class Jobs:
 
     def tasks(self) -> list[asyncio.Task[object]]:
         return [*self.runs.values(), *self._loading]
-
-    async def _load(self, claimed: list[Lease]) -> dict[str, str]:
-        query = leases.load_work([lease.id for lease in claimed], claimed[0].token)
-        trouble = Trouble("loading jobs")
-        while True:
-            try:
-                return await self._link.run(query)
-            except Exception as error:
-                await trouble.pause_after(error)
 
     def _ended(self, run: Run, task: asyncio.Task[None]) -> None:
         del self.runs[run]

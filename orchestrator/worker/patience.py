@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from orchestrator.db.link import Link
+from orchestrator.db.query import Query, T
 from orchestrator.domain.errors import OrchestratorError
 
 log = logging.getLogger("orchestrator.worker")
@@ -48,6 +50,23 @@ async def keep_doing(activity: str, step: Callable[[], Awaitable[None]]) -> NoRe
             await trouble.pause_after(error)
         else:
             trouble.over()
+
+
+async def until_answered(
+    link: Link, query: Query[T], activity: str, *, unless: tuple[type[Exception], ...] = ()
+) -> T:
+    """Repeat a query through any outage. The errors in `unless` are raised instead."""
+    trouble = Trouble(activity)
+    while True:
+        try:
+            answer = await link.run(query)
+        except unless:
+            raise
+        except Exception as error:
+            await trouble.pause_after(error)
+        else:
+            trouble.over()
+            return answer
 
 
 async def wait_for(event: asyncio.Event, seconds: float | None) -> None:

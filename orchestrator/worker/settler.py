@@ -7,7 +7,7 @@ from orchestrator.db import leases
 from orchestrator.db.connection import DataRefused
 from orchestrator.db.link import Link
 from orchestrator.domain.lease import Settlement
-from orchestrator.worker.patience import Trouble
+from orchestrator.worker.patience import until_answered
 
 MAX_BATCH = 256
 
@@ -38,7 +38,10 @@ class Settler:
 
     async def _write(self, batch: list[Pending]) -> None:
         try:
-            lost = await self._until_answered([settlement for settlement, _ in batch])
+            query = leases.settle([settlement for settlement, _ in batch])
+            lost = await until_answered(
+                self._link, query, "recording results", unless=(DataRefused,)
+            )
         except DataRefused as error:
             if len(batch) > 1:  # One job's data must not fail another's write.
                 await self._write(batch[: len(batch) // 2])
@@ -49,17 +52,3 @@ class Settler:
         for index, (_, written) in enumerate(batch):
             if not written.done():
                 written.set_result(index not in lost)
-
-    async def _until_answered(self, settlements: list[Settlement]) -> list[int]:
-        query = leases.settle(settlements)
-        trouble = Trouble("recording results")
-        while True:
-            try:
-                lost = await self._link.run(query)
-            except DataRefused:
-                raise
-            except Exception as error:
-                await trouble.pause_after(error)
-            else:
-                trouble.over()
-                return lost
