@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from orchestrator.domain.event import Event
     from orchestrator.domain.generation import Attempt, Generation, Output
     from orchestrator.domain.request import JobRequest
+    from orchestrator.providers.local.model import LocalModel, ModelRequest
     from orchestrator.worker.worker import Worker
 
 __all__ = [
@@ -34,6 +35,8 @@ __all__ = [
     "InvalidRequest",
     "JobRequest",
     "KeyConflict",
+    "LocalModel",
+    "ModelRequest",
     "NotFound",
     "OrchestratorError",
     "Output",
@@ -51,6 +54,8 @@ _LAZY = {
     "Event": "domain.event",
     "Generation": "domain.generation",
     "JobRequest": "domain.request",
+    "LocalModel": "providers.local.model",
+    "ModelRequest": "providers.local.model",
     "Output": "domain.generation",
     "Worker": "worker.worker",
 }

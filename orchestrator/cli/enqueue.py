@@ -11,6 +11,7 @@ from typer import Option
 
 import orchestrator
 from orchestrator.cli import fields
+from orchestrator.cli.operate import Local
 from orchestrator.cli.output import AsJson, say
 from orchestrator.domain.errors import InvalidRequest, Stalled
 from orchestrator.domain.ids import checked_owner
@@ -99,6 +100,7 @@ def generate(
     n: Count = None,
     seed: Seed = None,
     param: Param = None,
+    local: Local = None,
     out: Annotated[Path, Option(help="The folder to save into.")] = Path(),
     as_json: AsJson = False,
 ) -> None:
@@ -112,11 +114,11 @@ def generate(
     make_folder(out)
     job = client.enqueue(prompt, **_request(context.params))
     say(f"Job {job.id}")
-    report(client, _run_here(client, job), out, as_json)
+    report(client, _run_here(client, job, local), out, as_json)
 
 
-def _run_here(client: "Client", job: "Generation") -> "Generation":
-    worker = orchestrator.Worker()
+def _run_here(client: "Client", job: "Generation", local: list[str] | None) -> "Generation":
+    worker = orchestrator.Worker(local=local)
     # On a thread, so that an interrupt cancels the job before the worker could hand it back.
     with ThreadPoolExecutor(1) as thread:
         try:

@@ -13,6 +13,11 @@ import typer
 from orchestrator.cli.output import AsJson, duration, print_json, print_table
 from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE
 
+Local = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PROVIDER", help="Load this local provider's model here. Repeatable."),
+]
+
 
 class Level(StrEnum):
     INFO = "info"
@@ -32,7 +37,12 @@ def demo(
 
 
 def worker(
-    concurrency: Annotated[int, typer.Option(help="Jobs in flight.")] = DEFAULT_CONCURRENCY,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            help="Jobs in flight.", show_default=f"{DEFAULT_CONCURRENCY}, and what --local needs"
+        ),
+    ] = None,
     lease: Annotated[
         float, typer.Option(help="Seconds until a dead worker's job is taken over.")
     ] = DEFAULT_LEASE,
@@ -43,6 +53,7 @@ def worker(
     route: Annotated[
         list[str] | None, typer.Option(help="Serve only this route. Repeatable.")
     ] = None,
+    local: Local = None,
     drain: Annotated[bool, typer.Option("--drain", help="Exit when no job is left.")] = False,
     log_level: Annotated[Level, typer.Option(case_sensitive=False)] = Level.INFO,
 ) -> None:
@@ -54,11 +65,12 @@ def worker(
     # With hundreds of jobs in flight, the default of 700 has the collector walk them all the time.
     gc.freeze()
     gc.set_threshold(10_000, 3, 3)
-    Worker(concurrency=concurrency, lease=lease, grace=grace, routes=route).run(drain=drain)
+    worker = Worker(concurrency=concurrency, lease=lease, grace=grace, routes=route, local=local)
+    worker.run(drain=drain)
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show the queues, the state of each member, and the workers."""
+    """Show the queues, the state of each member, the workers and their models."""
     from orchestrator.client import reports
     from orchestrator.client.backend import Backend
     from orchestrator.settings import Settings
@@ -80,6 +92,12 @@ def status(as_json: AsJson = False) -> None:
         )
     else:
         print("No worker is running.")
+    if report["processes"]:
+        print()
+        print_table(
+            ("worker", "provider", "pid", "device", "served", "mean batch", "queue", "state"),
+            map(_process_row, report["processes"]),
+        )
 
 
 def _route_row(route: dict[str, Any]) -> list[object]:
@@ -99,3 +117,9 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
     load = f"{worker['running']} of {worker['concurrency']}"
     routes = ", ".join(worker["routes"] or ["all"])
     return [worker["name"], load, routes, ", ".join(worker["providers"]) or None]
+
+
+def _process_row(process: dict[str, Any]) -> list[object]:
+    names = ("worker", "provider", "pid", "device", "served", "mean_batch", "queue_depth")
+    state = ": ".join(filter(None, (process["state"], process["error"])))
+    return [*(process[name] for name in names), state]

@@ -17,7 +17,7 @@ from orchestrator.db import borrowed
 from orchestrator.db.pool import POOL_SIZE
 from orchestrator.domain.event import Event
 from orchestrator.domain.generation import Generation
-from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, scope
+from orchestrator.domain.ids import ANY_OWNER, JobId, Jobs, Scope, checked_ids, scope
 from orchestrator.domain.request import JobOptions, JobRequest
 
 P = ParamSpec("P")
@@ -76,8 +76,15 @@ class AsyncClient:
         [job] = [job async for job in self.as_completed([job_id], timeout, owner=owner)]
         return job
 
+    async def wait_many(
+        self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
+    ) -> builtins.list[Generation]:
+        ids = checked_ids(job_ids)
+        finished = {job.id: job async for job in self.as_completed(ids, timeout, owner=owner)}
+        return [finished[job_id] for job_id in ids]
+
     def as_completed(
-        self, job_ids: Iterable[JobId], timeout: float | None = None, *, owner: Scope = ANY_OWNER
+        self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> AsyncIterator[Generation]:
         backend, listener = self._client._backend, self._client._listener
         return self._sleep_through(

@@ -16,7 +16,16 @@ from orchestrator.db import borrowed, fleet, jobs
 from orchestrator.domain.errors import InvalidRequest, unknown_name
 from orchestrator.domain.event import Event
 from orchestrator.domain.generation import Generation, Output, Status
-from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, checked_id, not_found, scope
+from orchestrator.domain.ids import (
+    ANY_OWNER,
+    JobId,
+    Jobs,
+    Scope,
+    checked_id,
+    checked_ids,
+    not_found,
+    scope,
+)
 from orchestrator.domain.request import JobOptions, JobRequest
 from orchestrator.routing.lane import Lane
 from orchestrator.routing.waiting import explain_wait
@@ -87,8 +96,16 @@ class Client:
         [job] = self.as_completed([job_id], timeout, owner=owner)
         return job
 
+    def wait_many(
+        self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
+    ) -> builtins.list[Generation]:
+        """The finished jobs, in the order of their ids. `timeout` is for all of them together."""
+        ids = checked_ids(job_ids)
+        finished = {job.id: job for job in self.as_completed(ids, timeout, owner=owner)}
+        return [finished[job_id] for job_id in ids]
+
     def as_completed(
-        self, job_ids: Iterable[JobId], timeout: float | None = None, *, owner: Scope = ANY_OWNER
+        self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> Iterator[Generation]:
         """Yield each job as it finishes. `timeout` is for all of them together."""
         return _sleep_through(

@@ -13,7 +13,7 @@ from orchestrator.domain.errors import ConfigError, OrchestratorError, StorageEr
 from orchestrator.providers import Failure, Unchecked, secrets
 from orchestrator.providers.http import Http
 from orchestrator.providers.provider import Provider
-from orchestrator.routing.fleet import Fleet
+from orchestrator.routing.fleet import LOCAL, Fleet, unserved
 from orchestrator.routing.snapshot import Member
 from orchestrator.settings import Settings
 
@@ -119,6 +119,8 @@ async def _provider(
     config = fleet.providers[name].config
     if not config["enabled"]:
         return "ok", "disabled"
+    if config["kind"] == LOCAL:
+        return _local(name, fleet)
     try:
         provider = Provider(config, secrets.read_key(config), http)
     except (secrets.MissingKey, ConfigError) as problem:
@@ -131,6 +133,17 @@ async def _provider(
         if result[0] != "failed" and breaker.provider == name and breaker.probe_in is not None:
             return "warning", f"its breaker is open ({breaker.error})"
     return result
+
+
+def _local(name: str, fleet: Fleet) -> tuple[Result, str]:
+    """Only its workers can tell. Loading it here could take a GPU's memory from them."""
+    serving = [advert for advert in fleet.adverts if advert.live and name in advert.keys]
+    if problem := fleet.problem(name, fleet.adverts):
+        return ("warning", f"on some workers, {problem}") if serving else ("failed", problem)
+    if not serving:
+        return "warning", unserved(name, fleet.providers[name].config)
+    is_loaded = any(name not in advert.loading for advert in serving)
+    return "ok", "a worker has its model loaded" if is_loaded else "a worker serves it"
 
 
 async def _try(provider: Provider, members: list[Member]) -> tuple[Result, str]:

@@ -13,6 +13,13 @@ from orchestrator.routing.waiting import why_busy, why_down
 def status(backend: Backend) -> dict[str, list[Any]]:
     fleet = backend.run(fleet_queries.read())
     snapshots = backend.run(fleet_queries.snapshots(fleet.routes.values()))
+    workers = backend.run(reports.workers())
+    processes = [
+        {"worker": worker["name"], "provider": provider, **process}
+        for worker in workers
+        for provider, its_processes in worker.pop("processes").items()
+        for process in its_processes
+    ]
     return {
         "routes": backend.run(reports.routes()),
         "members": [
@@ -21,7 +28,8 @@ def status(backend: Backend) -> dict[str, list[Any]]:
             for member in snapshots[snapshot_id].members
         ],
         "breakers": backend.run(reports.breakers()),
-        "workers": backend.run(reports.workers()),
+        "workers": workers,
+        "processes": processes,
     }
 
 

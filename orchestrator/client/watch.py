@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
 from orchestrator.client.backend import Backend
@@ -11,7 +11,7 @@ from orchestrator.db import jobs
 from orchestrator.domain.errors import DatabaseError, NotFound, WaitTimeout
 from orchestrator.domain.event import News
 from orchestrator.domain.generation import Generation
-from orchestrator.domain.ids import JobId, checked_id
+from orchestrator.domain.ids import Jobs, checked_ids
 
 # The safety net, for a pooler that drops notifications.
 POLL_EVERY = 2.0
@@ -38,12 +38,12 @@ class Watch:
         self,
         backend: Backend,
         listener: Listener,
-        ids: Iterable[JobId],
+        ids: Jobs,
         owner: str | None,
         timeout: float | None,
         wake: Wake,
     ) -> None:
-        self.pending = set(map(checked_id, ids))
+        self.pending = set(checked_ids(ids))
         self._all = frozenset(self.pending)
         self._backend = backend
         self._listener = listener

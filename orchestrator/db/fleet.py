@@ -41,6 +41,7 @@ def read() -> Query[Fleet]:
                 FROM orchestrator.circuits WHERE probe_at IS NOT NULL OR paused_until > now()),
             'adverts', ARRAY(
                 SELECT DISTINCT jsonb_build_object('routes', routes, 'keys', keys,
+                    'loading', loading, 'problems', problems,
                     'live', NOT stopped AND seen_at > now() - interval '15 s')
                 FROM orchestrator.workers WHERE seen_at > now() - interval '1 min')
         )::text"""
@@ -63,20 +64,32 @@ def snapshots(ids: Collection[int]) -> Query[dict[int, Snapshot]]:
 
 
 def check_in(
-    name: str, advert: Advert, concurrency: int, running: int, *, stopped: bool, changed: bool
+    name: str,
+    advert: Advert,
+    concurrency: int,
+    running: int,
+    processes: object,
+    *,
+    stopped: bool,
+    changed: bool,
 ) -> Query[None]:
     sql = f"""
         WITH seen AS (
             INSERT INTO orchestrator.workers
-            VALUES (%(name)s, %(routes)s, %(keys)s, %(concurrency)s, %(running)s, %(stopped)s,
-                    now())
-            ON CONFLICT (name) DO UPDATE SET keys = excluded.keys, running = excluded.running,
-                                             stopped = excluded.stopped, seen_at = now())
+            VALUES (%(name)s, %(routes)s, %(keys)s, %(loading)s, %(problems)s, %(processes)s,
+                    %(concurrency)s, %(running)s, %(stopped)s, now())
+            ON CONFLICT (name) DO UPDATE
+            SET keys = excluded.keys, loading = excluded.loading, problems = excluded.problems,
+                processes = excluded.processes, concurrency = excluded.concurrency,
+                running = excluded.running, stopped = excluded.stopped, seen_at = now())
         SELECT pg_notify('{FLEET}', '') WHERE %(changed)s"""
     params = {
         "name": name,
         "routes": advert.routes,
         "keys": dump(advert.keys),
+        "loading": dump(advert.loading),
+        "problems": dump(advert.problems),
+        "processes": dump(processes),
         "concurrency": concurrency,
         "running": running,
         "stopped": stopped,

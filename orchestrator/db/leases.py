@@ -1,7 +1,7 @@
 """What a worker writes for jobs. The functions are in migrations/sql."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from orchestrator.db.connection import DataRefused
@@ -25,6 +25,8 @@ class Claim:
     repeated: bool
     # The polled providers whose jobs it can resume.
     polls: Advert | None = None
+    # How many jobs each of its local models can take.
+    rooms: Mapping[str, int] = field(default_factory=dict)
 
 
 class Claimed(Record):
@@ -42,9 +44,13 @@ class Taken(Record):
 
 def claim(request: Claim) -> Query[Claimed]:
     sql = """SELECT orchestrator.claim(%(worker)s, %(token)s, %(period)s, %(slots)s, %(offers)s,
-                                       %(only_job)s, %(repeated)s, %(polls)s)::text"""
+                                       %(only_job)s, %(repeated)s, %(polls)s, %(rooms)s)::text"""
     polls = request.polls and dump(request.polls)
-    params = vars(request) | {"offers": dump(request.offers), "polls": polls}
+    params = vars(request) | {
+        "offers": dump(request.offers),
+        "polls": polls,
+        "rooms": dump(request.rooms),
+    }
     return Query(sql, lambda rows: Claimed.model_validate_json(rows[0]), params)
 
 

@@ -32,7 +32,7 @@ def workers() -> Query[list[Any]]:
     sql = """
         SELECT to_json(w)::text FROM (
             SELECT name, routes, ARRAY(SELECT jsonb_object_keys(keys) ORDER BY 1) AS providers,
-                   concurrency, running, seen_at
+                   concurrency, running, seen_at, processes
             FROM orchestrator.workers
             WHERE NOT stopped AND seen_at > now() - interval '1 min' ORDER BY name) w"""
     return Query(sql, each_json)

@@ -247,6 +247,9 @@ Table(
     key("name", Name),
     Column("routes", ARRAY(Text)),
     required("keys", JSONB),
+    required("loading", JSONB),
+    required("problems", JSONB),
+    required("processes", JSONB),  # Of its local models, only for `status`.
     required("concurrency", Integer),
     required("running", Integer),
     required("stopped", Boolean),

@@ -27,7 +27,8 @@ class Failure(Exception):
     """An attempt that gave no result.
 
     `lost` means that the request was sent and its answer never arrived whole. `wait` is how
-    many seconds the provider asked to be left alone.
+    many seconds the provider asked to be left alone. An `isolated` one is known to say nothing
+    about other requests, and so does not move the breaker.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Failure(Exception):
         billed: Billed = "no",
         lost: bool = False,
         wait: float | None = None,
+        isolated: bool = False,
     ) -> None:
         super().__init__(message)
         self.code = code
@@ -45,7 +47,20 @@ class Failure(Exception):
         self.billed: Billed = "maybe" if lost and billed == "no" else billed
         self.lost = lost
         self.wait = wait
+        self.isolated = isolated
+
+    @property
+    def never_started(self) -> bool:
+        """Whether its worker gave the job back with nothing bought."""
+        return self.code == "worker_lost" and self.billed == "no"
 
     def without_traceback(self) -> "Failure":
         """A copy to keep. A traceback would keep the call's images in memory with it."""
-        return Failure(self.code, self.message, billed=self.billed, lost=self.lost, wait=self.wait)
+        return Failure(
+            self.code,
+            self.message,
+            billed=self.billed,
+            lost=self.lost,
+            wait=self.wait,
+            isolated=self.isolated,
+        )

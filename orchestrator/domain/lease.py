@@ -85,6 +85,7 @@ class Settlement:
     attempt_error: Error | None = None
     counted: bool = True
     wait: float | None = None
+    isolated: bool = False
     usage: dict[str, Any] | None = None
     request_id: str | None = None
     # Unless this is known, the attempt's remote jobs are left to be cancelled.

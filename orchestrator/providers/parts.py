@@ -1,6 +1,6 @@
 """Splits a job into the calls that its member needs, and puts their results together again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from uuid import uuid4
@@ -58,9 +58,8 @@ def joined_answer(parts: Sequence[Part]) -> Answer | None:
     )
 
 
-def gravest_failure(parts: Sequence[Part]) -> Failure:
+def gravest(failures: Iterable[Failure]) -> Failure:
     """A refused prompt must not be shopped around, nor a call that may be billed go uncounted."""
-    failures = [part.result for part in parts if isinstance(part.result, Failure)]
     return max(failures, key=lambda f: (f.code == "content_policy", f.lost, f.billed != "no"))
 
 

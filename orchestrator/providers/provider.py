@@ -19,6 +19,8 @@ from orchestrator.providers.download import download, host_and_port
 from orchestrator.providers.entries import HttpEntry
 from orchestrator.providers.http import Http
 from orchestrator.providers.kinds import adapter_type
+from orchestrator.providers.local.adapter import Local
+from orchestrator.providers.local.pool import Pool
 from orchestrator.providers.secrets import Scrubber
 from orchestrator.routing.entries import ProviderEntry
 from orchestrator.routing.snapshot import Member
@@ -35,14 +37,18 @@ class Provider:
         secret: str | None,
         http: Http,
         scrubber: Scrubber | None = None,
+        pool: Pool | None = None,
     ) -> None:
-        """`scrubber` is that of the provider's earlier entry or key, if it had one."""
+        """`scrubber` is that of its earlier entry or key, if it had one. A local one has a pool."""
         kind = adapter_type(config["kind"])
         self.entry: ProviderEntry = kind.entry_type.model_validate(config)
         self.address = config["kind"], config.get("base_url")
         self.scrubber = scrubber or Scrubber(None)
         self.scrubber.add(secret)
         self._adapter = kind(self.entry, secret, http)
+        self.pool = pool
+        if pool and isinstance(self._adapter, Local):
+            self._adapter.pool = pool
         self.is_polled = isinstance(self._adapter, Polled)
         self._http = http
         self._trusted = set(self.entry.download_hosts)

@@ -50,6 +50,10 @@ class Purchase:
             for part in self._parts
         )
 
+    @property
+    def may_have_started(self) -> bool:
+        return any(part.call.receipt.may_be_sent or part.result for part in self._parts)
+
     def answer_so_far(self) -> Answer | None:
         return parts.joined_answer(self._parts)
 
@@ -74,7 +78,8 @@ class Purchase:
                 part.result = None
         if answer := self.answer_so_far():
             return answer
-        raise parts.gravest_failure(self._parts).without_traceback()
+        failures = (part.result for part in self._parts if isinstance(part.result, Failure))
+        raise parts.gravest(failures).without_traceback()
 
     async def finish_submits(self) -> None:
         """After `run` is cancelled, wait for the ids of the remote jobs that it was starting."""

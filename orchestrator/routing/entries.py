@@ -87,6 +87,10 @@ class ProviderEntry(Entry):
             raise ValueError("set api_key_env or api_key_file, not both")
         return self
 
+    def member_defaults(self) -> dict[str, Any]:
+        """What its members' entries say where they leave a key out."""
+        return {}
+
     def abilities(self, kind: MediaKind, member: Any) -> Abilities:
         """What a member can honour on a route of that kind. May raise `ValueError`."""
         raise NotImplementedError

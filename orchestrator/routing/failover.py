@@ -25,9 +25,10 @@ class Requeue:
 
 
 def spends_attempt(lease: Lease, failure: Failure) -> bool:
-    if failure.code == "rate_limited":
+    if failure.code == "rate_limited" or failure.never_started:
         return failure.billed != "no"  # In mid-stream it has a price, and must not repeat freely.
-    return not lease.probe or failure.billed != "no" or failure.code in CALLERS_FAULTS
+    is_its_own = failure.isolated or failure.code in CALLERS_FAULTS
+    return not lease.probe or failure.billed != "no" or is_its_own
 
 
 def next_step(lease: Lease, failure: Failure, snapshot: Snapshot, fleet: Fleet) -> Requeue | Error:

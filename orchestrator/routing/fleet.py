@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field
+
 from orchestrator.domain.failure import ACCOUNT_FAULTS
 from orchestrator.domain.generation import Error, Record
 from orchestrator.routing.lane import Lane
@@ -10,6 +12,8 @@ from orchestrator.routing.snapshot import Member, Snapshot
 
 # The breaker for the provider itself. Each API key has one more, for its account's faults.
 ANY_KEY = "*"
+# The kind of provider that only the workers which are told to can serve.
+LOCAL = "local"
 
 
 class LiveProvider(Record):
@@ -37,6 +41,9 @@ class Advert(Record):
 
     routes: list[str] | None
     keys: dict[str, str]
+    # Its local providers that have no process ready: those on their way, and why others are not.
+    loading: list[str] = Field(default=[])
+    problems: dict[str, str] = Field(default={})
     # False once it has stopped or fallen silent. It is still waited for, for a minute.
     live: bool = True
 
@@ -71,6 +78,11 @@ class Fleet(Record):
         found = (self.breaker(member, ANY_KEY), self.breaker(member, key_id))
         return next((b for b in found if b and b.probe_in is not None), None)
 
+    @staticmethod
+    def problem(provider: str, workers: list[Advert]) -> str | None:
+        problems = (advert.problems.get(provider) for advert in workers if advert.live)
+        return next((f"its model cannot be loaded ({each})" for each in problems if each), None)
+
     def outage(self, member: Member, route: str) -> Outage | None:
         """Why no worker can call the member now. A member that is only busy has no outage."""
         provider = self.providers.get(member.provider)
@@ -81,12 +93,14 @@ class Fleet(Record):
         workers = [advert for advert in self.adverts if advert.serves(route)]
         if not workers:
             return Outage("no worker serves its route")
-        keys = [
-            advert.keys[member.provider] for advert in workers if member.provider in advert.keys
-        ]
-        if not keys:
-            source = provider.config["api_key_env"] or provider.config["api_key_file"]
-            return Outage(f"no worker has a key in {source}" if source else "no worker serves it")
+        serving = [advert for advert in workers if member.provider in advert.keys]
+        problem = self.problem(member.provider, workers)
+        # A worker that has stopped is not waited for where its successor cannot load the model.
+        if problem and not any(advert.live for advert in serving):
+            return Outage(problem)
+        if not serving:
+            return Outage(unserved(member.provider, provider.config))
+        keys = [advert.keys[member.provider] for advert in serving]
         breakers = [breaker for key in keys if (breaker := self.open_breaker(member, key))]
         # A new key's first call is waited for, so that it sends no jobs to a dearer tier.
         if len(breakers) < len(keys) or any(b.changed_ago is None for b in breakers):
@@ -98,3 +112,10 @@ class Fleet(Record):
         found = [self.outage(snapshot.members[index], snapshot.route) for index in lane.usable]
         outages = [outage for outage in found if outage]
         return outages if len(outages) == len(found) else []
+
+
+def unserved(name: str, config: dict[str, Any]) -> str:
+    if config["kind"] == LOCAL:
+        return f"no worker serves it; start one with `--local {name}`"
+    source = config["api_key_env"] or config["api_key_file"]
+    return f"no worker has a key in {source}" if source else "no worker serves it"

@@ -80,7 +80,8 @@ def _snapshot(
     for number, member_table in enumerate(route.members, 1):
         where = f"routes.{name}, member {number}"
         provider = _choose("provider", member_table, providers, where)
-        entry = _read(kinds[provider.kind][1], member_table, where, folder)
+        filled = provider.member_defaults() | member_table
+        entry = _read(kinds[provider.kind][1], filled, where, folder)
         with _located(where):
             read[where] = entry, provider.abilities(route.kind, entry)
     unclaimed = unclaimed_params(route.allow_params, read.values())

@@ -42,4 +42,9 @@ def why_busy(member: Member, fleet: Fleet) -> str | None:
         return f"it is rate-limited for {ceil(breaker.paused_for)} s more"
     if fleet.providers[member.provider].at_limit:
         return "it is at its max_concurrency or requests_per_minute"
+    serving = [advert for advert in fleet.adverts if advert.live and member.provider in advert.keys]
+    if not serving:
+        return "its workers have stopped, and get a minute to come back"
+    if all(member.provider in advert.loading for advert in serving):
+        return "its model is not loaded yet"
     return None

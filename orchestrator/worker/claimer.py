@@ -35,10 +35,14 @@ class Claimer:
         self._unanswered: str | None = None
         self._providers: dict[str, Provider] = {}
 
+    @property
+    def concurrency(self) -> int:
+        return self._options.slots(self._view.models.most_requests)
+
     async def claim(self, only_job: str | None = None, most: int = MAX_BATCH) -> float:
         """Start what can be started. Returns the seconds until it is worth trying again."""
         await self._objects.prove_writable()
-        slots = min(most, self._options.concurrency - len(self._jobs))
+        slots = min(most, self.concurrency - len(self._jobs))
         if slots <= 0 or not self._objects.writable:
             return BLOCKED_POLL
 
@@ -48,6 +52,7 @@ class Claimer:
         took = time.monotonic() - started
         await self._view.learn(claimed.lanes)
         self._lanes = set(claimed.lanes)
+        self._tell_models_of_demand()
 
         if len(claimed.leases) >= slots or not self._lanes <= offered:
             return 0
@@ -60,6 +65,11 @@ class Claimer:
         """Run the jobs of a claim whose answer was lost, or they would each spend an attempt."""
         if self._unanswered:
             await self._send(set(), 0, None)
+
+    def _tell_models_of_demand(self) -> None:
+        for name, pool in self._view.models.pools.items():
+            offers = (offer for lane in self._lanes for offer in self._view.offers(lane))
+            pool.note_demand(any(c.provider == name for offer in offers for c in offer.choices))
 
     async def _send(self, lanes: set[str], slots: int, only_job: str | None) -> leases.Claimed:
         repeated = self._unanswered is not None
@@ -75,6 +85,7 @@ class Claimer:
             only_job=only_job,
             repeated=repeated,
             polls=self._view.polls,
+            rooms=self._view.models.rooms(),
         )
         claimed = await self._link.run(leases.claim(request))
         # A resumed job may be on a route that has changed since.

@@ -1,5 +1,6 @@
 """Carries a single job to its end, whichever workers make its attempts."""
 
+import asyncio
 import time
 
 from orchestrator.db import jobs
@@ -13,9 +14,11 @@ EXPLAIN_AFTER = 2.0
 
 async def claim_any(runtime: Runtime) -> str | None:
     await runtime.reclaim.reclaim()
-    while await runtime.claimer.claim(most=1) == 0 and not runtime.claimer.last_claimed:
-        pass
-    return runtime.claimer.last_claimed
+    while True:
+        pause = await runtime.claimer.claim(most=1)
+        if runtime.claimer.last_claimed or (pause and not runtime.models.are_awaited):
+            return runtime.claimer.last_claimed
+        await asyncio.sleep(pause)
 
 
 class OneJob:

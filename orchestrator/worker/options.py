@@ -1,6 +1,7 @@
 """A worker's settings."""
 
 import resource
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -13,13 +14,15 @@ OTHER_DESCRIPTORS = 200
 
 @dataclass(frozen=True)
 class Options:
-    concurrency: int
+    # None is DEFAULT_CONCURRENCY, and as many more as its local models need.
+    concurrency: int | None
     lease: float
     grace: float | None
     routes: list[str] | None
+    local: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if not 1 <= self.concurrency <= 50_000:
+        if self.concurrency is not None and not 1 <= self.concurrency <= 50_000:
             raise ConfigError("concurrency must be from 1 to 50,000")
         if not 1 <= self.lease <= 3600:
             raise ConfigError("the lease must be from 1 to 3,600 seconds")
@@ -28,7 +31,8 @@ class Options:
 
     def allow_enough_sockets(self) -> None:
         """Running out of descriptors would look like an outage of every provider."""
-        needed = self.concurrency + OTHER_DESCRIPTORS
+        concurrency = self.concurrency or DEFAULT_CONCURRENCY
+        needed = concurrency + OTHER_DESCRIPTORS
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft == resource.RLIM_INFINITY or soft >= needed * 2:
             return
@@ -36,10 +40,14 @@ class Options:
         allowed = needed * 2 if hard == resource.RLIM_INFINITY else min(needed * 2, hard)
         if allowed < needed:
             raise ConfigError(
-                f"a concurrency of {self.concurrency} needs {needed} open files, but the limit is "
+                f"a concurrency of {concurrency} needs {needed} open files, but the limit is "
                 f"{hard}; lower it, or raise `ulimit -n`"
             )
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+    def slots(self, local_requests: int) -> int:
+        """While a model runs one batch, another waits for it and a third is being stored."""
+        return self.concurrency or DEFAULT_CONCURRENCY + 3 * local_requests
 
     @property
     def period(self) -> timedelta:

@@ -44,6 +44,7 @@ def failed(lease: Lease, failure: Failure, snapshot: Snapshot, fleet: Fleet) -> 
         attempt_error=Error(code=failure.code, message=failure.message),
         counted=failover.spends_attempt(lease, failure),
         wait=failure.wait,
+        isolated=failure.isolated,
     )
     step = failover.next_step(lease, failure, snapshot, fleet)
     if isinstance(step, Error):

@@ -46,6 +46,9 @@ class Run:
         self._latency_ms: int | None = None
         self._work: Work | None = None
         self._lost = self._cancelled = False
+        self._pool = provider.pool
+        if self._pool:
+            self._pool.expected.add(self._hold)
 
     async def run(self, batch: Awaitable[dict[str, str]]) -> None:
         try:
@@ -104,6 +107,13 @@ class Run:
             return await self._hold.interruption.guard(partial(self._buy, batch))
         except Interrupted:
             return await self._after_interrupt()
+        finally:
+            self._leave_the_line()
+
+    def _leave_the_line(self) -> None:
+        """Until its requests reach a local model's pool, the job holds a place there."""
+        if self._pool:
+            self._pool.stop_expecting(self._hold)
 
     async def _load(self, batch: Awaitable[dict[str, str]]) -> Work:
         document = (await asyncio.shield(batch)).get(self.lease.id)
@@ -131,6 +141,7 @@ class Run:
         )
         began = self._began if self.lease.polled else time.monotonic()
         self._purchase = Purchase(call, self._hold, work.remote_jobs or {}, began)
+        self._leave_the_line()
         try:
             return await self._purchase.run()
         finally:
@@ -150,6 +161,8 @@ class Run:
             raise LeftRunning
         if answer := self._purchase and self._purchase.answer_so_far():
             return answer
+        if not self._purchase or not self._purchase.may_have_started:
+            raise Failure("worker_lost", "the worker shut down before the call")
         raise Failure("worker_lost", "the worker shut down during the call", lost=True)
 
     async def _record(self, settlement: Settlement) -> Settlement:

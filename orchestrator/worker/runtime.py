@@ -15,6 +15,7 @@ from orchestrator.storage.store import Store
 from orchestrator.worker.claimer import Claimer
 from orchestrator.worker.group_commit import Writes
 from orchestrator.worker.jobs import Jobs
+from orchestrator.worker.models import Models
 from orchestrator.worker.objects import Objects
 from orchestrator.worker.options import Options
 from orchestrator.worker.patience import keep_doing, log, wait_for
@@ -34,7 +35,7 @@ LAST_WRITES = 5.0
 
 
 class Runtime:
-    def __init__(self, conninfo: str, store: Store, options: Options) -> None:
+    def __init__(self, conninfo: str, store: Store, options: Options, *, for_one_job: bool) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self.wake = asyncio.Event()
         self._grace = options.grace
@@ -55,24 +56,27 @@ class Runtime:
         self._claims = claims
 
         self.objects = Objects(store)
-        self.view = View(self.watch, self._http, options.routes)
+        outdated = asyncio.Event()
+        self.models = Models(options.local, self.wake, outdated, lazy=for_one_job)
+        self.view = View(self.watch, self._http, self.models, options.routes)
         writes, publisher = Writes(results), Publisher(self.watch)
         self.jobs = Jobs(Services(claims, self.view, self.objects, writes, publisher), self.wake)
         self.claimer = Claimer(self.name, options, claims, self.view, self.jobs, self.objects)
         self.check_in = CheckIn(
             self.name,
-            options.concurrency,
+            self.claimer,
             self.watch,
             self.view,
             self.jobs,
             self.objects,
             self.wake,
+            outdated,
         )
         self.reclaim = Reclaim(self.watch, self.view, self.jobs, writes, options)
         self._cancel = Cancel(self.watch, self.view)
         signals = {
             channels.WORK: self.wake,
-            channels.FLEET: self.check_in.outdated,
+            channels.FLEET: outdated,
             channels.UNWANTED: self._cancel.announced,
         }
         by_job = {channels.CANCEL: self.jobs.cancel, channels.WATCH: self.jobs.replay}
@@ -85,6 +89,8 @@ class Runtime:
             "reclaiming leases": self.reclaim.step,
             "expiring jobs": Expire(chores, self.view).step,
             "tidying": Tidy(chores, writes).step,
+            "reporting on models": self.check_in.report_models,
+            **{f"tending {name}": pool.tend for name, pool in self.models.pools.items()},
         }
 
     def start_duties(self) -> None:
@@ -131,6 +137,7 @@ class Runtime:
             link.hang_up()
         await _cancel([*self.jobs.tasks(), *self._duties, last_cancels])
         await _cancel(list(self._cancel.under_way.values()))
+        await self.models.close()
         for link in self._links:
             await link.close()
         await self._http.close()

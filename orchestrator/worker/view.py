@@ -10,10 +10,11 @@ from orchestrator.providers import secrets
 from orchestrator.providers.http import Http
 from orchestrator.providers.provider import Provider
 from orchestrator.routing import selection
-from orchestrator.routing.fleet import Advert, Fleet, LiveProvider, Outage
+from orchestrator.routing.fleet import LOCAL, Advert, Fleet, LiveProvider, Outage
 from orchestrator.routing.lane import NEW, Lane
 from orchestrator.routing.snapshot import Snapshot
 from orchestrator.routing.waiting import explain_wait
+from orchestrator.worker.models import Models
 from orchestrator.worker.patience import log
 
 
@@ -26,7 +27,8 @@ class _Built(NamedTuple):
 class View:
     """It may lag a moment. The claim checks breakers, limits and provider entries again."""
 
-    def __init__(self, link: Link, http: Http, routes: list[str] | None) -> None:
+    def __init__(self, link: Link, http: Http, models: Models, routes: list[str] | None) -> None:
+        self.models = models
         self.fleet = Fleet(routes={}, providers={}, breakers=[], adverts=[])
         self.advert = Advert(routes=routes, keys={})
         # The part of it whose jobs are polled, if there is one.
@@ -103,6 +105,8 @@ class View:
     def _take_up(self, entries: dict[str, LiveProvider]) -> None:
         self.providers = {}
         for name, entry in entries.items():
+            if entry.config["kind"] == LOCAL and name not in self.models.pools:
+                continue
             try:
                 self.providers[name] = self._provider(name, entry)
             except Exception as problem:  # One bad entry must not stop the work of the others.
@@ -110,8 +114,12 @@ class View:
                     self._problems[name] = str(problem)
                     fields = {"provider": name, "why": str(problem)}
                     log.warning("cannot call a provider", extra=fields)
-        keys = {name: self._built[name].key_id for name in self.providers}
-        self.advert = Advert(routes=self.advert.routes, keys=keys)
+        self.models.take_up(self.providers)
+        loading, problems = self.models.loading, self.models.problems
+        keys = {name: self._built[name].key_id for name in self.providers if name not in problems}
+        self.advert = Advert(
+            routes=self.advert.routes, keys=keys, loading=loading, problems=problems
+        )
         polled = {name: keys[name] for name, each in self.providers.items() if each.is_polled}
         self.polls = Advert(routes=self.advert.routes, keys=polled) if polled else None
 
@@ -121,8 +129,8 @@ class View:
         built = self._built.get(name)
         if built is None or (built.revision, built.key_id) != (entry.revision, key_id):
             scrubber = built.provider.scrubber if built else None
-            built = _Built(
-                entry.revision, key_id, Provider(entry.config, key, self._http, scrubber)
-            )
+            pool = self.models.pools.get(name) if entry.config["kind"] == LOCAL else None
+            provider = Provider(entry.config, key, self._http, scrubber, pool)
+            built = _Built(entry.revision, key_id, provider)
             self._built[name] = built
         return built.provider

@@ -27,7 +27,7 @@ from orchestrator.settings import Settings
 from orchestrator.storage.location import open_store
 from orchestrator.worker import endings
 from orchestrator.worker.one_job import OneJob, claim_any
-from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, Options
+from orchestrator.worker.options import DEFAULT_LEASE, Options
 from orchestrator.worker.patience import Trouble, log, wait_for
 from orchestrator.worker.runtime import Runtime
 
@@ -39,6 +39,7 @@ class Worker:
     """Claims and runs jobs. Without arguments, its settings come from the environment.
 
     `grace` is how many seconds a stop waits for calls in flight; None waits for all of them.
+    `local` names the local providers whose models it loads.
     """
 
     def __init__(
@@ -47,13 +48,13 @@ class Worker:
         storage_url: str | None = None,
         *,
         home: str | os.PathLike[str] | None = None,
-        concurrency: int = DEFAULT_CONCURRENCY,
+        concurrency: int | None = None,
         lease: float = DEFAULT_LEASE,
         grace: float | None = None,
         routes: Sequence[str] | None = None,
+        local: Sequence[str] | None = None,
     ) -> None:
-        names = [routes] if isinstance(routes, str) else list(routes or [])
-        self._options = Options(concurrency, lease, grace, names or None)
+        self._options = Options(concurrency, lease, grace, _names(routes) or None, _names(local))
         self._settings = Settings.load(database_url, storage_url, home)
         self._stops = 0
         self._on_stop: Callable[[], object] | None = None
@@ -128,7 +129,7 @@ class Worker:
         self._options.allow_enough_sockets()
         conninfo = await asyncio.to_thread(self._settings.start_database)
         store = await asyncio.to_thread(open_store, self._settings.storage_url)
-        runtime = Runtime(conninfo, store, self._options)
+        runtime = Runtime(conninfo, store, self._options, for_one_job=not visible)
 
         def on_stop() -> None:
             runtime.begin_stop()
@@ -160,6 +161,8 @@ class Worker:
             raise
         await runtime.objects.prove_writable()
         await _check_routes(runtime, self._options.routes or [])
+        if self._options.local:
+            runtime.models.check_names((await runtime.watch.run(fleet.read())).providers)
         runtime.check_in.visible = visible
         await runtime.check_in.check_in()
 
@@ -177,6 +180,10 @@ class Worker:
             finally:
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
+
+
+def _names(given: Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or [])
 
 
 async def _check_routes(runtime: Runtime, names: list[str]) -> None:

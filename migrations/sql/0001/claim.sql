@@ -74,7 +74,9 @@ BEGIN
 END $$;
 
 -- Draws up to `wanted` choices by weight, among those whose breaker and provider have room.
-CREATE FUNCTION draw(offer jsonb, wanted integer) RETURNS choice[] LANGUAGE plpgsql AS $$
+-- `own_rooms` is the worker's room for its local models, from which `started` is still to be taken.
+CREATE FUNCTION draw(offer jsonb, wanted integer, own_rooms jsonb, started leases[])
+RETURNS choice[] LANGUAGE plpgsql AS $$
 DECLARE
     c choice;
     p providers;
@@ -85,14 +87,20 @@ DECLARE
     best integer;
     best_score float8;
     score float8;
+    own_room integer;
 BEGIN
     FOR c IN SELECT * FROM jsonb_populate_recordset(NULL::choice, offer -> 'choices') LOOP
+        own_room := own_rooms -> c.provider;
+        IF own_room > 0 AND started <> '{}' THEN
+            own_room := own_room - (SELECT count(*) FROM unnest(started) WHERE provider = c.provider);
+        END IF;
+        CONTINUE WHEN own_room <= 0;
         SELECT * INTO p FROM providers WHERE name = c.provider AND revision = c.revision;
         CONTINUE WHEN NOT FOUND;
         CONTINUE WHEN NOT breaker_admits(c, (offer -> 'probe')::boolean);
         admitted := admitted || c;
         names := names || c.provider;
-        rooms := rooms || coalesce(provider_room(p), wanted);
+        rooms := rooms || least(provider_room(p), own_room, wanted);
     END LOOP;
 
     FOR seat IN 1 .. CASE WHEN (offer -> 'probe')::boolean THEN 1 ELSE wanted END LOOP
@@ -247,11 +255,12 @@ RETURN json_build_object('id', l.id, 'token', l.token, 'lane', l.lane, 'member',
                              'crashes', l.crashes) END);
 
 -- `offers` maps a lane to its offers, best first. `repeated` asks for the leases of a claim whose
--- answer was lost. `polls` is the worker's advert for polled providers, if it serves any. The
--- answer names the ready lanes, so that the worker can offer to new ones.
+-- answer was lost. `polls` is the worker's advert for polled providers, if it serves any.
+-- `rooms` says how many jobs each of its local models can take. The answer names the ready lanes,
+-- so that the worker can offer to new ones.
 CREATE FUNCTION claim(
     worker_name text, new_token uuid, period interval, slots integer, offers jsonb,
-    only_job uuid, repeated boolean, polls jsonb
+    only_job uuid, repeated boolean, polls jsonb, rooms jsonb
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     ready record;
@@ -295,7 +304,7 @@ BEGIN
             drawn := draw(ready.offer, (SELECT count(*)::integer FROM (
                 SELECT FROM queue
                 WHERE lane = ready.lane AND priority = ready.priority AND parked_until IS NULL
-                ORDER BY owner LIMIT slots - cardinality(started)) waiting));
+                ORDER BY owner LIMIT slots - cardinality(started)) waiting), rooms, started);
             EXIT WHEN drawn = '{}';
             ids := CASE WHEN only_job IS NULL
                 THEN next_jobs(ready.lane, ready.priority, ready.min_age, cardinality(drawn))

@@ -3,8 +3,8 @@
 
 CREATE TYPE settlement AS (
     id uuid, token uuid, outcome text, billed text, cost numeric, latency_ms bigint,
-    attempt_error jsonb, counted boolean, wait float8, usage jsonb, request_id text,
-    remote_ended boolean,
+    attempt_error jsonb, counted boolean, wait float8, isolated boolean, usage jsonb,
+    request_id text, remote_ended boolean,
     status text, error jsonb, outputs jsonb, warnings jsonb,
     lane text, delay float8, to_back boolean
 );
@@ -43,7 +43,9 @@ BEGIN
     IF NOT s.counted THEN
         refusals := fold_repeat(l, s);
     END IF;
-    PERFORM record_result(l, s.attempt_error, s.wait);
+    IF NOT s.isolated THEN
+        PERFORM record_result(l, s.attempt_error, s.wait);
+    END IF;
     -- A job that is refused time and again may itself be the cause. It sits out longer than the
     -- pause, so that other jobs get through and end the doubling.
     IF refusals >= 3 AND s.attempt_error ->> 'code' = 'rate_limited' THEN

@@ -23,7 +23,7 @@ _BUILT_IN = {
         "a1111": "A1111",
         "cog": "Cog",
     }.items()
-}
+} | {"local": EntryPoint("local", "orchestrator.providers.local.adapter:Local", GROUP)}
 
 
 @cache

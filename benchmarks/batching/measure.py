@@ -1,0 +1,51 @@
+"""Times one side, in that side's own Python. Prints its share of the limit, and its added time."""
+
+import sys
+import time
+from importlib import import_module
+from statistics import median
+
+from benchmarks.batching.model import predict
+
+LONE_REQUESTS = 100
+PAUSE = 0.05
+BATCHES = 400
+
+
+def limit(batch):
+    """Items a second, where the model is called in a loop with nothing in between."""
+    began = time.monotonic()
+    for _ in range(50):
+        predict([None] * batch)
+    return 50 * batch / (time.monotonic() - began)
+
+
+def added_ms(ask):
+    time.sleep(PAUSE)
+    sent = time.monotonic()
+    [result] = ask(1)
+    took = time.monotonic() - sent
+    began, ended = map(float, result.split())
+    return 1000 * (took - (ended - began))
+
+
+def per_second(ask, count):
+    """From the start of the first batch until the caller has the last result."""
+    results = ask(count)
+    received = time.monotonic()
+    assert len(results) == count
+    return count / (received - min(float(result.split()[0]) for result in results))
+
+
+def main(side, batch, *settings):
+    batch = int(batch)
+    most = limit(batch)
+    with import_module(f"benchmarks.batching.{side}").serving(batch, *settings) as ask:
+        ask(batch * 4)
+        lone = median(added_ms(ask) for _ in range(LONE_REQUESTS))
+        share = 100 * per_second(ask, batch * BATCHES) / most
+    print(share, lone)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

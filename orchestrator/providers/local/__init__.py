@@ -1,0 +1,1 @@
+"""Models that a worker runs itself, each in a process of its own."""

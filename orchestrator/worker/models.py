@@ -1,0 +1,75 @@
+"""The local providers that a worker serves."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from orchestrator.domain.errors import ConfigError, unknown_name
+from orchestrator.providers.local.entry import LocalEntry
+from orchestrator.providers.local.pool import Pool
+from orchestrator.providers.provider import Provider
+from orchestrator.routing.fleet import LOCAL, LiveProvider
+
+
+class Models:
+    def __init__(
+        self, names: Collection[str], wake: asyncio.Event, outdated: asyncio.Event, *, lazy: bool
+    ) -> None:
+        """`wake` is set when there is room for jobs, and `outdated` when the advert changes."""
+        self.pools = {name: Pool(name, self._changed, lazy=lazy) for name in names}
+        # Set when there may be news for `status`.
+        self.active = asyncio.Event()
+        self._outdated = outdated
+        self._wake = wake
+        self._rooms: dict[str, int] = {}
+        self._states: list[tuple[bool, str | None]] = []
+
+    @property
+    def problems(self) -> dict[str, str]:
+        return {name: problem for name, pool in self.pools.items() if (problem := pool.problem)}
+
+    @property
+    def loading(self) -> list[str]:
+        return [name for name, pool in self.pools.items() if not pool.ready and not pool.problem]
+
+    @property
+    def most_requests(self) -> int:
+        return sum(pool.most_requests for pool in self.pools.values())
+
+    @property
+    def are_awaited(self) -> bool:
+        return any(pool.is_awaited for pool in self.pools.values())
+
+    def check_names(self, entries: Mapping[str, LiveProvider]) -> None:
+        """Refuse a misspelt name. With no providers at all, the routes file is still to come."""
+        local = [name for name, entry in entries.items() if entry.config["kind"] == LOCAL]
+        for name in self.pools:
+            if entries and name not in local:
+                raise ConfigError(unknown_name("local provider", name, local))
+
+    def take_up(self, providers: Mapping[str, Provider]) -> None:
+        for name, pool in self.pools.items():
+            entry = providers[name].entry if name in providers else None
+            wanted = entry if isinstance(entry, LocalEntry) and entry.enabled else None
+            if wanted is not pool.entry:
+                pool.configure(wanted)
+
+    def rooms(self) -> dict[str, int]:
+        """For a claim."""
+        self._rooms = {name: pool.room() for name, pool in self.pools.items()}
+        return self._rooms
+
+    def report(self) -> dict[str, list[dict[str, Any]]]:
+        return {name: pool.report() for name, pool in self.pools.items()}
+
+    async def close(self) -> None:
+        await asyncio.gather(*(pool.close() for pool in self.pools.values()))
+
+    def _changed(self) -> None:
+        self.active.set()
+        states = [(bool(pool.ready), pool.problem) for pool in self.pools.values()]
+        if states != self._states:
+            self._states = states
+            self._outdated.set()
+        if any(pool.room() > self._rooms.get(name, 0) for name, pool in self.pools.items()):
+            self._wake.set()
