@@ -10,7 +10,7 @@ CHARACTERS = sorted(ByteLevel.alphabet())
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
-    "{% endfor %}<|im_start|>assistant\n"
+    "{% endfor %}<|im_start|>assistant{{ '\n' }}"
 )
 
 
@@ -49,7 +49,7 @@ def stable_diffusion_xl():
 def flux2_klein():
     torch.manual_seed(0)
     tokenizer = qwen_tokenizer()
-    return diffusers.Flux2KleinPipeline(
+    pipeline = diffusers.Flux2KleinPipeline(
         vae=_vae(diffusers.AutoencoderKLFlux2),
         # The pipeline reads the states after layers 9, 18 and 27.
         text_encoder=qwen(tokenizer, layers=28),
@@ -68,6 +68,11 @@ def flux2_klein():
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         is_distilled=True,
     )
+    # Attention must be sharp, or a reference image is lost among the prompt's 512 tokens.
+    for name, weights in pipeline.transformer.named_parameters():
+        if name.endswith(("norm_q.weight", "norm_k.weight")):
+            weights.data.fill_(3)
+    return pipeline
 
 
 def qwen_tokenizer():
