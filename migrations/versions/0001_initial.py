@@ -19,7 +19,7 @@ def run(name: str) -> None:
 
 def upgrade() -> None:
     op.execute("SET LOCAL search_path = orchestrator")
-    functions = ("enqueue", "breakers", "claim", "remote", "events", "settle", "config")
+    functions = ("enqueue", "breakers", "work", "claim", "remote", "events", "settle", "config")
     for name in ("tables", *functions, "views", "pin"):
         run(name)
 

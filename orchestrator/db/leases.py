@@ -31,7 +31,10 @@ class Claim:
 
 class Claimed(Record):
     leases: list[Lease]
+    # The jobs' requests by id, where they are few and small.
+    work: dict[str, str] | None
     lanes: list[str]
+    any_left: bool
     any_parked: bool
 
 
@@ -55,22 +58,8 @@ def claim(request: Claim) -> Query[Claimed]:
 
 
 def load_work(ids: Collection[str], token: str) -> Query[dict[str, str]]:
-    """Each held job's request, as JSON that its own run parses.
-
-    It is not part of the claim, where a large answer to a frozen worker would hold the lock.
-    """
-    sql = """
-        SELECT (SELECT id::text || json_build_object(
-                    'owner', owner, 'prompt', prompt, 'params', params, 'inputs', inputs,
-                    'mask', mask,
-                    'remote_jobs', (SELECT remote_jobs FROM orchestrator.calls WHERE l.polled
-                                    AND generation_id = wanted AND number = l.attempts),
-                    'watched', (SELECT true FROM orchestrator.watchers
-                                WHERE generation_id = wanted LIMIT 1) IS TRUE)::text
-                FROM orchestrator.generations g WHERE g.id = wanted)
-        FROM unnest(%(ids)s::uuid[]) wanted,
-             LATERAL (SELECT * FROM orchestrator.leases WHERE id = wanted LIMIT 1) l
-        WHERE l.token = %(token)s"""
+    """Each held job's request, where the claim's answer had no room for them."""
+    sql = "SELECT orchestrator.load_work(%(ids)s, %(token)s)"
     params = {"ids": id_array(ids), "token": token}
     return Query(sql, lambda rows: {row[:36]: row[36:] for row in rows}, params)
 

@@ -25,6 +25,8 @@ class Claimer:
         self, name: str, options: Options, link: Link, view: View, jobs: Jobs, objects: Objects
     ) -> None:
         self.last_claimed: str | None = None
+        # Whether queued jobs may be waiting for room.
+        self.left_jobs = True
         self._name = name
         self._options = options
         self._link = link
@@ -41,6 +43,7 @@ class Claimer:
 
     async def claim(self, only_job: str | None = None, most: int = MAX_BATCH) -> float:
         """Start what can be started. Returns the seconds until it is worth trying again."""
+        self.left_jobs = True
         await self._objects.prove_writable()
         slots = min(most, self.concurrency - len(self._jobs))
         if slots <= 0 or not self._objects.writable:
@@ -52,24 +55,21 @@ class Claimer:
         took = time.monotonic() - started
         await self._view.learn(claimed.lanes)
         self._lanes = set(claimed.lanes)
-        self._tell_models_of_demand()
+        self.left_jobs = claimed.any_left
+        offers = [offer for lane in self._lanes for offer in self._view.offers(lane)]
+        self._view.models.after_claim(offers, any_left=claimed.any_left)
 
         if len(claimed.leases) >= slots or not self._lanes <= offered:
             return 0
         if not claimed.leases and took > SLOW_CLAIM:
             await asyncio.sleep(min(took * 3, IDLE_POLL))  # Other workers need the lock too.
-        blocked = any(map(self._view.offers, self._lanes))
+        blocked = claimed.any_left and offers
         return BLOCKED_POLL if blocked or claimed.any_parked else IDLE_POLL
 
     async def resolve_unanswered(self) -> None:
         """Run the jobs of a claim whose answer was lost, or they would each spend an attempt."""
         if self._unanswered:
             await self._send(set(), 0, None)
-
-    def _tell_models_of_demand(self) -> None:
-        for name, pool in self._view.models.pools.items():
-            offers = (offer for lane in self._lanes for offer in self._view.offers(lane))
-            pool.note_demand(any(c.provider == name for offer in offers for c in offer.choices))
 
     async def _send(self, lanes: set[str], slots: int, only_job: str | None) -> leases.Claimed:
         repeated = self._unanswered is not None
@@ -87,11 +87,12 @@ class Claimer:
             polls=self._view.polls,
             rooms=self._view.models.rooms(),
         )
+        self._jobs.expect_claim()
         claimed = await self._link.run(leases.claim(request))
         # A resumed job may be on a route that has changed since.
         await self._view.learn({lease.lane for lease in claimed.leases if lease.polled})
         self._unanswered = None
+        self._jobs.start(claimed, self._providers)
         if claimed.leases:
-            self._jobs.start(claimed.leases, self._providers)
             self.last_claimed = claimed.leases[-1].id
         return claimed

@@ -10,42 +10,62 @@ from orchestrator.providers.provider import Provider
 from orchestrator.worker.patience import log, until_answered
 from orchestrator.worker.run import Run
 from orchestrator.worker.services import Services
+from orchestrator.worker.wake import Wake
 
 
 class Jobs:
-    def __init__(self, services: Services, wake: asyncio.Event) -> None:
+    def __init__(self, services: Services, wake: Wake) -> None:
         self.runs: dict[Run, asyncio.Task[None]] = {}
         self.idle = asyncio.Event()
         self.idle.set()
         self._newest: dict[str, Run] = {}
         self._services = services
         self._wake = wake
+        # The ids in notifications, while a claim is on its way.
+        self._mentioned: set[str] | None = None
         self._loading: set[asyncio.Task[dict[str, str]]] = set()
 
     def __len__(self) -> int:
         return len(self.runs)
 
-    def start(self, claimed: list[Lease], providers: Mapping[str, Provider]) -> None:
-        query = leases.load_work([lease.id for lease in claimed], claimed[0].token)
-        batch = asyncio.create_task(until_answered(self._services.link, query, "loading jobs"))
-        self._loading.add(batch)
-        batch.add_done_callback(self._loading.discard)
+    def expect_claim(self) -> None:
+        self._mentioned = set()
+
+    def start(self, claimed: leases.Claimed, providers: Mapping[str, Provider]) -> None:
+        mentioned, self._mentioned = self._mentioned or set(), None
+        if not claimed.leases:
+            return
+        # A cancel or a watcher may be heard of before the claim's answer, and yet be later than it.
+        is_current = claimed.work and mentioned.isdisjoint(claimed.work)
+        batch = claimed.work if claimed.work and is_current else self._load(claimed.leases)
         self.idle.clear()
-        for lease in claimed:
+        for lease in claimed.leases:
             run = self._newest[lease.id] = Run(lease, providers[lease.provider], self._services)
             self.runs[run] = asyncio.create_task(run.run(batch))
             self.runs[run].add_done_callback(partial(self._ended, run))
 
     def cancel(self, job_id: str) -> None:
-        if run := self._newest.get(job_id):
+        if run := self._find(job_id):
             run.cancel()
 
     def replay(self, job_id: str) -> None:
-        if run := self._newest.get(job_id):
+        if run := self._find(job_id):
             run.feed.replay()
 
     def tasks(self) -> list[asyncio.Task[object]]:
         return [*self.runs.values(), *self._loading]
+
+    def _find(self, job_id: str) -> Run | None:
+        if self._mentioned is not None:
+            self._mentioned.add(job_id)
+        return self._newest.get(job_id)
+
+    def _load(self, claimed: list[Lease]) -> asyncio.Task[dict[str, str]]:
+        query = leases.load_work([lease.id for lease in claimed], claimed[0].token)
+        batch = asyncio.create_task(until_answered(self._services.link, query, "loading jobs"))
+        self._loading.add(batch)
+        batch.add_done_callback(self._loading.discard)
+        return batch
 
     def _ended(self, run: Run, task: asyncio.Task[None]) -> None:
         del self.runs[run]
@@ -56,4 +76,5 @@ class Jobs:
             log.error("a run broke", extra={"job_id": run.lease.id}, exc_info=error)
         if not self.runs:
             self.idle.set()
-        self._wake.set()
+        if not run.pool or run.pool.room():
+            self._wake.on_room()

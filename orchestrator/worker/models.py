@@ -1,7 +1,7 @@
 """The local providers that a worker serves."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from orchestrator.domain.errors import ConfigError, unknown_name
@@ -9,11 +9,13 @@ from orchestrator.providers.local.entry import LocalEntry
 from orchestrator.providers.local.pool import Pool
 from orchestrator.providers.provider import Provider
 from orchestrator.routing.fleet import LOCAL, LiveProvider
+from orchestrator.routing.selection import Offer
+from orchestrator.worker.wake import Wake
 
 
 class Models:
     def __init__(
-        self, names: Collection[str], wake: asyncio.Event, outdated: asyncio.Event, *, lazy: bool
+        self, names: Collection[str], wake: Wake, outdated: asyncio.Event, *, lazy: bool
     ) -> None:
         """`wake` is set when there is room for jobs, and `outdated` when the advert changes."""
         self.pools = {name: Pool(name, self._changed, lazy=lazy) for name in names}
@@ -55,9 +57,15 @@ class Models:
                 pool.configure(wanted)
 
     def rooms(self) -> dict[str, int]:
-        """For a claim."""
-        self._rooms = {name: pool.room() for name, pool in self.pools.items()}
-        return self._rooms
+        return {name: pool.room() for name, pool in self.pools.items()}
+
+    def after_claim(self, offers: Iterable[Offer], *, any_left: bool) -> None:
+        """`offers` are those for the lanes in which the claim saw jobs."""
+        if self.pools:
+            wanted = {choice.provider for offer in offers for choice in offer.choices}
+            for name, pool in self.pools.items():
+                pool.note_demand(name in wanted, any_left=any_left)
+            self._rooms = self.rooms()
 
     def report(self) -> dict[str, list[dict[str, Any]]]:
         return {name: pool.report() for name, pool in self.pools.items()}
@@ -71,5 +79,6 @@ class Models:
         if states != self._states:
             self._states = states
             self._outdated.set()
-        if any(pool.room() > self._rooms.get(name, 0) for name, pool in self.pools.items()):
-            self._wake.set()
+        before, self._rooms = self._rooms, self.rooms()
+        if any(room > before.get(name, 0) for name, room in self._rooms.items()):
+            self._wake.on_room()

@@ -21,6 +21,9 @@ from orchestrator.worker.interruption import Interrupted
 from orchestrator.worker.patience import log
 from orchestrator.worker.services import Services
 
+# Those of a whole claim, as JSON by the job's id.
+Requests = dict[str, str] | Awaitable[dict[str, str]]
+
 
 class LeaseLost(Exception):
     """The job was cancelled, or another worker has it."""
@@ -46,11 +49,11 @@ class Run:
         self._latency_ms: int | None = None
         self._work: Work | None = None
         self._lost = self._cancelled = False
-        self._pool = provider.pool
-        if self._pool:
-            self._pool.expected.add(self._hold)
+        self.pool = provider.pool
+        if self.pool:
+            self.pool.expected.add(self._hold)
 
-    async def run(self, batch: Awaitable[dict[str, str]]) -> None:
+    async def run(self, batch: Requests) -> None:
         try:
             recorded = await self._record(await self._attempt(batch))
         except LeftRunning:
@@ -84,7 +87,7 @@ class Run:
         """Give up the call. A result that has already arrived is still stored."""
         self._hold.interruption.fire()
 
-    async def _attempt(self, batch: Awaitable[dict[str, str]]) -> Settlement:
+    async def _attempt(self, batch: Requests) -> Settlement:
         try:
             answer = await self._answer(batch)
             work = self._work
@@ -102,7 +105,7 @@ class Run:
         except Exception as error:
             return self._failed(self._hold.provider().internal_failure(error))
 
-    async def _answer(self, batch: Awaitable[dict[str, str]]) -> Answer:
+    async def _answer(self, batch: Requests) -> Answer:
         try:
             return await self._hold.interruption.guard(partial(self._buy, batch))
         except Interrupted:
@@ -112,11 +115,12 @@ class Run:
 
     def _leave_the_line(self) -> None:
         """Until its requests reach a local model's pool, the job holds a place there."""
-        if self._pool:
-            self._pool.stop_expecting(self._hold)
+        if self.pool:
+            self.pool.stop_expecting(self._hold)
 
-    async def _load(self, batch: Awaitable[dict[str, str]]) -> Work:
-        document = (await asyncio.shield(batch)).get(self.lease.id)
+    async def _load(self, batch: Requests) -> Work:
+        documents = batch if isinstance(batch, dict) else await asyncio.shield(batch)
+        document = documents.get(self.lease.id)
         if document is None:
             raise LeaseLost
         work = Work.model_validate_json(document)
@@ -126,7 +130,7 @@ class Run:
             self.feed.replay()
         return work
 
-    async def _buy(self, batch: Awaitable[dict[str, str]]) -> Answer:
+    async def _buy(self, batch: Requests) -> Answer:
         work = self._work = await self._load(batch)
         member = self._snapshot.members[self.lease.member]
         submits = len(work.remote_jobs or ()) < len(parts.firsts(member, work.params.get("n", 1)))

@@ -29,6 +29,7 @@ from orchestrator.worker.upkeep.reclaim import Reclaim
 from orchestrator.worker.upkeep.renew import Renew
 from orchestrator.worker.upkeep.tidy import Tidy
 from orchestrator.worker.view import View
+from orchestrator.worker.wake import Wake
 
 # After the grace period, the time left for results that have arrived to be written.
 LAST_WRITES = 5.0
@@ -37,7 +38,7 @@ LAST_WRITES = 5.0
 class Runtime:
     def __init__(self, conninfo: str, store: Store, options: Options, *, for_one_job: bool) -> None:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        self.wake = asyncio.Event()
+        self.wake = Wake()
         self._grace = options.grace
         self._out_of_time = asyncio.Event()
         self._grace_timer: asyncio.TimerHandle | None = None

@@ -266,7 +266,13 @@ DECLARE
     ready record;
     drawn choice[];
     ids uuid[];
+    waiting integer;
+    any_parked boolean;
     lanes text[] := '{}';
+    -- A line is a lane at one priority.
+    line text;
+    lines text[] := '{}';
+    emptied text[] := '{}';
     started leases[] := '{}';
 BEGIN
     -- Limits are exact because claims run one at a time and each statement sees the last commit.
@@ -285,9 +291,12 @@ BEGIN
         started := started || resume_polled(
             worker_name, new_token, period, slots - cardinality(started), polls, only_job);
     END IF;
-    UPDATE queue SET parked_until = NULL WHERE id = ANY (ARRAY(
-        SELECT id FROM queue WHERE parked_until <= statement_timestamp()
-        ORDER BY parked_until LIMIT 1000 FOR UPDATE SKIP LOCKED));
+    any_parked := EXISTS (SELECT FROM queue WHERE parked_until > '-infinity');
+    IF any_parked THEN
+        UPDATE queue SET parked_until = NULL WHERE id = ANY (ARRAY(
+            SELECT id FROM queue WHERE parked_until <= statement_timestamp()
+            ORDER BY parked_until LIMIT 1000 FOR UPDATE SKIP LOCKED));
+    END IF;
 
     -- Lanes are shuffled: in a fixed order, one could keep a shared provider to itself. Probes
     -- ignore priority, or one urgent job that always fails would keep a breaker open for all.
@@ -299,12 +308,15 @@ BEGIN
                         (o.offer -> 'probe')::boolean AS probe) terms
         ORDER BY CASE WHEN probe AND min_age = 0 THEN 0 ELSE r.priority END, shuffle, place
     LOOP
-        lanes := lanes || ready.lane;
-        WHILE ready.offer IS NOT NULL AND cardinality(started) < slots LOOP
-            drawn := draw(ready.offer, (SELECT count(*)::integer FROM (
+        line := ready.lane || '/' || ready.priority;
+        lanes := array_remove(lanes, ready.lane) || ready.lane;
+        lines := array_remove(lines, line) || line;
+        WHILE ready.offer IS NOT NULL AND cardinality(started) < slots AND line <> ALL (emptied) LOOP
+            SELECT count(*) INTO waiting FROM (
                 SELECT FROM queue
                 WHERE lane = ready.lane AND priority = ready.priority AND parked_until IS NULL
-                ORDER BY owner LIMIT slots - cardinality(started)) waiting), rooms, started);
+                ORDER BY owner LIMIT slots - cardinality(started) + 1) first;
+            drawn := draw(ready.offer, least(waiting, slots - cardinality(started)), rooms, started);
             EXIT WHEN drawn = '{}';
             ids := CASE WHEN only_job IS NULL
                 THEN next_jobs(ready.lane, ready.priority, ready.min_age, cardinality(drawn))
@@ -312,10 +324,10 @@ BEGIN
             EXIT WHEN ids = '{}';
             started := started
                 || start_attempts(ids, drawn, ready.probe, worker_name, new_token, period);
+            emptied := emptied || CASE WHEN cardinality(ids) = waiting THEN ARRAY[line] END;
         END LOOP;
     END LOOP;
     RETURN json_build_object(
-        'leases', ARRAY(SELECT lease_json(l) FROM unnest(started) l),
-        'lanes', ARRAY(SELECT DISTINCT unnest(lanes)),
-        'any_parked', EXISTS (SELECT FROM queue WHERE parked_until > '-infinity'));
+        'leases', ARRAY(SELECT lease_json(l) FROM unnest(started) l), 'work', small_work(started),
+        'lanes', lanes, 'any_left', NOT lines <@ emptied, 'any_parked', any_parked);
 END $$;

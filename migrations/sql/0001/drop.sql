@@ -8,7 +8,7 @@ DROP FUNCTION
     open_circuit, close_circuit, forget_replaced_keys, count_result, pause_circuit, record_result,
     add_circuits,
     provider_room, owner_cap, breaker_admits, draw, next_jobs, this_job, start_attempts,
-    ready_lanes, lease_json, claim, book_call,
+    ready_lanes, lease_json, claim, book_call, requests_of, small_work, load_work,
     disown, disown_attempt, save_submissions, hand_back, resume_polled,
     take_unwanted, watch, tell_watchers, publish,
     announce_finished, fold_repeat, end_lease, settle, renew, take_expired, fail_queued, cancel,

@@ -104,6 +104,9 @@ BEGIN
         END IF;
     END LOOP;
     PERFORM announce_finished(finished);
+    IF cardinality(applied) = cardinality(batch) THEN
+        RETURN '[]';
+    END IF;
     RETURN to_json(ARRAY(
         SELECT place - 1 FROM generate_subscripts(batch, 1) place
         WHERE place <> ALL (applied) AND NOT EXISTS (

@@ -39,6 +39,7 @@ class Pool:
         self._devices: list[devices.Device] = []
         self._no_devices: str | None = None
         self._find_devices_at = 0.0
+        self._is_wanted = False
         self._wanted_since: float | None = None
         self._had_time_at = time.monotonic()
         self._requests_per_job = 1.0
@@ -72,8 +73,10 @@ class Pool:
         free = len(slots) * self._backlog.batch_size - unstarted
         return max(ceil(free / self._requests_per_job - 0.01) - len(self.expected), 0)
 
-    def note_demand(self, jobs_wait: bool) -> None:
-        """Whether the last claim saw queued jobs that this pool could run."""
+    def note_demand(self, any_seen: bool, *, any_left: bool) -> None:
+        """Whether the last claim saw jobs that this pool could run, and whether it left any."""
+        self._is_wanted |= any_seen and not self.slots  # Even if another member has taken them.
+        jobs_wait = any_seen and any_left
         self._wanted_since = (self._wanted_since or time.monotonic()) if jobs_wait else None
 
     def configure(self, entry: LocalEntry | None) -> None:
@@ -166,8 +169,9 @@ class Pool:
         (least, most), kept = self._range, self._kept
         has_work = bool(self._backlog.tasks or self.expected or any(s.ahead for s in kept))
         # Processes that are stopping count, since they still hold their memory.
-        while len(self.slots) < max(least, has_work or self._wanted_since is not None):
+        while len(self.slots) < max(least, has_work or self._is_wanted):
             self._add_slot(entry)
+        self._is_wanted = False
         # No more load at once than are at work, since those may yet catch up.
         if self._is_behind() and has_work and len(self.slots) < min(most, 2 * len(self.ready)):
             self._add_slot(entry)
