@@ -13,6 +13,7 @@ from orchestrator.domain.errors import ConfigError, DatabaseError
 
 # No prepared statements, for poolers in transaction mode. The functions cache their own plans.
 _OPTIONS: dict[str, Any] = {"autocommit": True, "prepare_threshold": None}
+_ONLY_WHEN_ASKED = 2**62
 _DEFAULTS = {
     "fallback_application_name": "orchestrator",
     "client_encoding": "UTF8",
@@ -21,9 +22,10 @@ _DEFAULTS = {
     "keepalives_count": "3",
 }
 # Claims and cancels rely on READ COMMITTED, whatever the database's own default.
-READ_COMMITTED = """
-    SELECT set_config('default_transaction_isolation', 'read committed', false)
-    WHERE current_setting('default_transaction_isolation') <> 'read committed'
+SET_UP = """
+    SELECT pg_backend_pid(),
+           CASE WHEN current_setting('default_transaction_isolation') <> 'read committed'
+                THEN set_config('default_transaction_isolation', 'read committed', false) END
 """
 
 
@@ -64,14 +66,20 @@ def translated_errors() -> Iterator[None]:
         raise DatabaseError(f"PostgreSQL: {cause}") from error
 
 
+def allow_preparing(connection: psycopg.BaseConnection[Any], set_up: Any) -> None:
+    """Unless a pooler is in between, which shows in a process id of its own making."""
+    if set_up[0] == connection.info.backend_pid:
+        connection.prepare_threshold = _ONLY_WHEN_ASKED
+
+
 def connect(conninfo: str) -> psycopg.Connection[Any]:
     with translated_errors():
         connection = psycopg.connect(conninfo, **_OPTIONS)
-        connection.execute(READ_COMMITTED)
+        allow_preparing(connection, connection.execute(SET_UP).fetchone())
         return connection
 
 
 async def connect_async(conninfo: str) -> psycopg.AsyncConnection[Any]:
-    """The caller runs `READ_COMMITTED`, under a time limit of its own."""
+    """The caller runs `SET_UP`, under a time limit of its own."""
     with translated_errors():
         return await psycopg.AsyncConnection.connect(conninfo, **_OPTIONS)

@@ -28,12 +28,12 @@ def submit(requests: str, *, dry_run: bool = False) -> Query[Any]:
     # Text both ways and CAST, not ::, so that any driver on the caller's side can run it.
     sql = f"""SELECT CAST(orchestrator.submit(CAST(CAST(%(requests)s AS text) AS json), {dry_run})
               AS text)"""
-    return Query(sql, first_json, {"requests": requests})
+    return Query(sql, first_json, {"requests": requests}, prepare=True)
 
 
 def get(ids: Collection[str], owner: str | None) -> Query[list[Generation]]:
     sql = "SELECT orchestrator.describe(id, %(owner)s)::text FROM unnest(%(ids)s::uuid[]) id"
-    return Query(sql, _generations, {"ids": id_array(ids), "owner": owner})
+    return Query(sql, _generations, {"ids": id_array(ids), "owner": owner}, prepare=True)
 
 
 def unfinished(ids: Collection[str], owner: str | None) -> Query[set[str]]:

@@ -54,7 +54,7 @@ def claim(request: Claim) -> Query[Claimed]:
         "polls": polls,
         "rooms": dump(request.rooms),
     }
-    return Query(sql, lambda rows: Claimed.model_validate_json(rows[0]), params)
+    return Query(sql, lambda rows: Claimed.model_validate_json(rows[0]), params, prepare=True)
 
 
 def load_work(ids: Collection[str], token: str) -> Query[dict[str, str]]:
@@ -70,7 +70,7 @@ def settle(settlements: Sequence[Settlement]) -> Query[list[int]]:
         encoded = dump(settlements)
     except ValueError as error:
         raise DataRefused(f"a value cannot be written as JSON: {error}") from error
-    return Query("SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": encoded})
+    return Query("SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": encoded}, prepare=True)
 
 
 def renew(leases: Sequence[Lease]) -> Query[list[int]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from orchestrator.db.connection import READ_COMMITTED, connect_async, translated_errors
+from orchestrator.db.connection import SET_UP, allow_preparing, connect_async, translated_errors
 from orchestrator.db.query import Query, T
 
 
@@ -28,8 +28,8 @@ class Link:
             try:
                 with translated_errors():
                     if is_new:
-                        await connection.execute(READ_COMMITTED)
-                    cursor = await connection.execute(query.sql, query.params)
+                        allow_preparing(connection, await (await connection.execute(SET_UP)).fetchone())
+                    cursor = await connection.execute(query.sql, query.params, prepare=query.prepare)
                     rows = await cursor.fetchall() if cursor.rownumber == 0 else []
             except BaseException:
                 await self.close()

@@ -29,7 +29,7 @@ class Pool:
         with self._slots, translated_errors():
             connection = self._take()
             try:
-                cursor = connection.execute(query.sql, query.params)
+                cursor = connection.execute(query.sql, query.params, prepare=query.prepare)
                 values = [row[0] for row in cursor.fetchall()] if cursor.rownumber == 0 else []
             except BaseException:
                 connection.close()

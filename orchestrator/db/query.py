@@ -16,6 +16,8 @@ class Query(Generic[T]):
     sql: str
     read: Callable[[list[Any]], T]
     params: Mapping[str, Any] = field(default_factory=dict)
+    # For frequent calls of a function. A kept plan for a table could go stale as the table grows.
+    prepare: bool = False
 
 
 def dump(value: object) -> str:
