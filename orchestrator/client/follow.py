@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Self
 
 from orchestrator.client.backend import Backend
-from orchestrator.client.listener import Listener
+from orchestrator.client.listener import Heard, Listener
 from orchestrator.client.transcript import Transcript
 from orchestrator.client.watch import Wake, Watch
 from orchestrator.db import events
@@ -80,7 +80,7 @@ class Follow:
         except DatabaseError:
             self._ask_at, self._missed = time.monotonic() + ASK_AGAIN_AFTER, True
 
-    def _notify(self, heard: str | News | None) -> None:
+    def _notify(self, heard: Heard) -> None:
         if heard is None:
             self._ask_at, self._missed = 0.0, True
         elif isinstance(heard, News):

@@ -11,9 +11,11 @@ from orchestrator.db import channels
 from orchestrator.db.connection import connect, translated_errors
 from orchestrator.domain.errors import DatabaseError
 from orchestrator.domain.event import News
+from orchestrator.domain.generation import Generation
 
-# Given the id of a finished job, news of a running one, or None where some may have been missed.
-Callback = Callable[[str | News | None], None]
+# A finished job or only its id, news of a running one, or None where some may have been missed.
+Heard = Generation | str | News | None
+Callback = Callable[[Heard], None]
 LINGER = 30.0
 
 
@@ -24,6 +26,7 @@ class Listener:
 
     def _start_afresh(self) -> None:
         self.channel = f"orchestrator_news_{secrets.token_hex(16)}"
+        self.jobs_channel = f"orchestrator_jobs_{secrets.token_hex(16)}"
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._callbacks: defaultdict[str, set[Callback]] = defaultdict(set)
@@ -67,7 +70,9 @@ class Listener:
 
     def _listen(self) -> None:
         with translated_errors(), connect(self._conninfo) as connection:
-            connection.execute(channels.listen(channels.FINISHED, self.channel).sql)
+            connection.execute(
+                channels.listen(channels.FINISHED, self.channel, self.jobs_channel).sql
+            )
             with self._lock:
                 for callback in set().union(*self._callbacks.values()):
                     callback(None)
@@ -76,10 +81,11 @@ class Listener:
                     if notification.channel == channels.FINISHED:
                         self._deliver((job_id, job_id) for job_id in notification.payload.split())
                     else:
-                        news = News.model_validate_json(notification.payload)
-                        self._deliver([(news.id, news)])
+                        kind = News if notification.channel == self.channel else Generation
+                        message = kind.model_validate_json(notification.payload)
+                        self._deliver([(message.id, message)])
 
-    def _deliver(self, messages: Iterable[tuple[str, str | News]]) -> None:
+    def _deliver(self, messages: Iterable[tuple[str, Heard]]) -> None:
         with self._lock:
             for job_id, message in messages:
                 for callback in self._callbacks.get(job_id, ()):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, Self, TypeVar
 
 from orchestrator.client.backend import Backend
-from orchestrator.client.listener import Listener
+from orchestrator.client.listener import Heard, Listener
 from orchestrator.db import jobs
 from orchestrator.domain.errors import DatabaseError, NotFound, WaitTimeout
 from orchestrator.domain.event import News
@@ -52,6 +52,7 @@ class Watch:
         self._deadline = float("inf") if timeout is None else time.monotonic() + timeout
         self._wake = wake
         self._ended: deque[str] = deque()
+        self._sent: dict[str, Generation] = {}
         self._poll_at = 0.0
         self._has_connected = False
 
@@ -85,11 +86,16 @@ class Watch:
             raise WaitTimeout(f"{what} did not finish within {self._timeout:g} s")
         return max(0, min(self._poll_at, self._deadline) - now)
 
-    def _notify(self, heard: str | News | None) -> None:
+    def _notify(self, heard: Heard) -> None:
         if isinstance(heard, News):
             return
         if heard is None:
             self._poll_at = 0.0
+        elif isinstance(heard, Generation):
+            # It may have been sent for another wait, with another scope.
+            if self._owner in (None, heard.owner):
+                self._sent[heard.id] = heard
+            return  # Its id comes next.
         else:
             self._ended.append(heard)
         self._wake()
@@ -97,7 +103,10 @@ class Watch:
     def _poll(self) -> None:
         # A larger set costs more to ask about, and is asked about less often.
         self._poll_at = time.monotonic() + POLL_EVERY + len(self.pending) / 5000
-        unfinished = self._backend.run(jobs.unfinished(self.pending, self._owner))
+        query = jobs.unfinished(self.pending, self._owner)
+        if len(self.pending) == 1 and not self._has_connected:
+            query = jobs.await_job(min(self.pending), self._owner, self._listener.jobs_channel)
+        unfinished = self._backend.run(query)
         self._has_connected = True
         self._ended.extend(sorted(self.pending - unfinished))
 
@@ -105,7 +114,10 @@ class Watch:
         page = {self._ended.popleft() for _ in range(min(len(self._ended), PAGE))} & self.pending
         if not page:
             return []
-        found = self._backend.run(jobs.get(sorted(page), self._owner))
+        if page <= self._sent.keys():
+            found = [self._sent.pop(job_id) for job_id in page]
+        else:
+            found = self._backend.run(jobs.get(sorted(page), self._owner))
         for missing in page - {job.id for job in found}:
             raise NotFound(f"there is no job {missing}; has its transaction been committed?")
         finished = [job for job in found if job.finished]

@@ -43,6 +43,13 @@ def unfinished(ids: Collection[str], owner: str | None) -> Query[set[str]]:
     return Query(sql, set, {"ids": id_array(ids), "owner": owner})
 
 
+def await_job(job_id: str, owner: str | None, channel: str) -> Query[set[str]]:
+    """As `unfinished`. The job is also sent on that channel when it ends, if it is small."""
+    sql = "SELECT orchestrator.await_job(%(id)s, %(owner)s, %(channel)s)"
+    params = {"id": job_id, "owner": owner, "channel": channel}
+    return Query(sql, lambda rows: {job_id} if rows[0] else set(), params, prepare=True)
+
+
 def newest(
     status: Status | None, owner: str | None, before: str | None, limit: int
 ) -> Query[list[Generation]]:

@@ -70,7 +70,9 @@ def settle(settlements: Sequence[Settlement]) -> Query[list[int]]:
         encoded = dump(settlements)
     except ValueError as error:
         raise DataRefused(f"a value cannot be written as JSON: {error}") from error
-    return Query("SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": encoded}, prepare=True)
+    return Query(
+        "SELECT orchestrator.settle(%(all)s)::text", first_json, {"all": encoded}, prepare=True
+    )
 
 
 def renew(leases: Sequence[Lease]) -> Query[list[int]]:

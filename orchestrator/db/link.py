@@ -28,8 +28,12 @@ class Link:
             try:
                 with translated_errors():
                     if is_new:
-                        allow_preparing(connection, await (await connection.execute(SET_UP)).fetchone())
-                    cursor = await connection.execute(query.sql, query.params, prepare=query.prepare)
+                        allow_preparing(
+                            connection, await (await connection.execute(SET_UP)).fetchone()
+                        )
+                    cursor = await connection.execute(
+                        query.sql, query.params, prepare=query.prepare
+                    )
                     rows = await cursor.fetchall() if cursor.rownumber == 0 else []
             except BaseException:
                 await self.close()

@@ -211,6 +211,16 @@ Table(
     prefixes=["UNLOGGED"],
 )
 
+# Clients that wait for one job, and are sent it when it ends, which saves them asking.
+Table(
+    "waiters",
+    metadata,
+    key("generation_id", Uuid),
+    key("channel", Name),
+    required("since", Time),
+    prefixes=["UNLOGGED"],
+)
+
 # The owner that was served last. The next claim, by any worker, starts after it.
 Table(
     "turns",

@@ -50,6 +50,7 @@ def forget_stale_rows() -> Query[None]:
         DELETE FROM orchestrator.workers WHERE seen_at < now() - interval '10 min';
         DELETE FROM orchestrator.call_counts WHERE second < now() - interval '2 min';
         DELETE FROM orchestrator.watchers WHERE expires_at < now();
+        DELETE FROM orchestrator.waiters WHERE since < now() - interval '1 min';
         DELETE FROM orchestrator.unwanted WHERE since < now() - interval '1 day';
         DELETE FROM orchestrator.turns WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM orchestrator.turns

@@ -10,7 +10,7 @@ DROP FUNCTION
     provider_room, owner_cap, breaker_admits, draw, next_jobs, this_job, start_attempts,
     ready_lanes, lease_json, claim, book_call, requests_of, small_work, load_work,
     disown, disown_attempt, save_submissions, hand_back, resume_polled,
-    take_unwanted, watch, tell_watchers, publish,
+    take_unwanted, watch, await_job, tell_watchers, publish,
     announce_finished, fold_repeat, end_lease, settle, renew, take_expired, fail_queued, cancel,
     current_config, apply_config, describe;
 
@@ -18,4 +18,4 @@ DROP TYPE request, choice, submission, settlement;
 
 DROP TABLE
     installation, providers, routes, snapshots, owner_limits, generations, calls, queue, leases,
-    unwanted, watchers, turns, call_counts, circuits, workers;
+    unwanted, watchers, waiters, turns, call_counts, circuits, workers;

@@ -8,7 +8,8 @@ BEGIN
     FOREACH name IN ARRAY ARRAY[
         'submit', 'enqueue', 'claim', 'ready_lanes', 'provider_room', 'owner_cap', 'settle', 'renew',
         'take_expired', 'fail_queued', 'cancel', 'apply_config', 'describe', 'forget_replaced_keys',
-        'book_call', 'save_submissions', 'hand_back', 'take_unwanted', 'watch', 'publish', 'load_work'
+        'book_call', 'save_submissions', 'hand_back', 'take_unwanted', 'watch', 'publish', 'load_work',
+        'await_job'
     ] LOOP
         EXECUTE 'ALTER FUNCTION ' || name || ' SET search_path = orchestrator, pg_temp'
             ' SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off'

@@ -9,9 +9,29 @@ CREATE TYPE settlement AS (
     lane text, delay float8, to_back boolean
 );
 
+-- Says whether the job is unfinished. If it is, it will be sent on that channel when it ends.
+CREATE FUNCTION await_job(job uuid, of_owner text, on_channel text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO waiters SELECT id, on_channel, now() FROM generations
+    WHERE id = job AND owner = coalesce(of_owner, owner) AND final_status IS NULL
+    ON CONFLICT (generation_id, channel) DO UPDATE SET since = excluded.since;
+    RETURN FOUND;
+END $$;
+
+-- Any role can listen on the shared channel, so that one gets only ids.
 CREATE FUNCTION announce_finished(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    waiter record;
 BEGIN
     -- A payload holds less than 8,000 bytes.
+    FOR waiter IN DELETE FROM waiters WHERE generation_id = ANY (ids)
+                  RETURNING channel, describe(generation_id)::text AS job
+    LOOP
+        IF octet_length(waiter.job) < 7900 THEN
+            PERFORM pg_notify(waiter.channel, waiter.job);
+        END IF;
+    END LOOP;
     FOR i IN 1 .. coalesce(cardinality(ids), 0) BY 200 LOOP
         PERFORM pg_notify('orchestrator_finished', array_to_string(ids[i:i + 199], ' '));
     END LOOP;

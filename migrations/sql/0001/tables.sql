@@ -135,6 +135,13 @@ CREATE UNLOGGED TABLE watchers (
     PRIMARY KEY (generation_id, channel)
 );
 
+CREATE UNLOGGED TABLE waiters (
+    generation_id uuid NOT NULL,
+    channel text COLLATE "C" NOT NULL,
+    since timestamptz NOT NULL,
+    PRIMARY KEY (generation_id, channel)
+);
+
 CREATE TABLE turns (
     lane text COLLATE "C" NOT NULL,
     priority smallint NOT NULL,

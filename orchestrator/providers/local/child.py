@@ -28,7 +28,7 @@ def serve(line: Line) -> None:
         return
     while batch := line.next_batch():
         answer = _run(model, batch)
-        line.send(answer)
+        (line.send if _has_images(answer) else line.send_now)(answer)
         if isinstance(answer, wire.Raised) and answer.cause == "fatal":
             return
         if isinstance(answer, wire.Raised) and answer.cause == "memory":
@@ -99,6 +99,11 @@ def _plain(output: object) -> str | bytes | wire.Pixels:
     if isinstance(output, Image):
         return pictures.to_pixels(output)
     raise TypeError(f"expected str, bytes or a PIL image, not {type(output).__name__}")
+
+
+def _has_images(answer: wire.Done | wire.Raised) -> bool:
+    results = answer.results if isinstance(answer, wire.Done) else []
+    return not all(isinstance(output, str) for result in results for output in result)
 
 
 def _free_memory() -> None:

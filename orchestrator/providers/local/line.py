@@ -21,9 +21,10 @@ class Line:
         self._stream = stream
         self._incoming = stream.makefile("rb")
         self._tickets = tickets
-        self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._outgoing: queue.Queue[object] = queue.Queue()
         self._batches: dict[int, dict[int, ModelRequest | Exception]] = {}
         self._running = 0
+        self._sending = threading.Lock()
         self._arrived = threading.Condition()
         self.load: wire.Load = self._receive()[0]
         self._writer = threading.Thread(target=self._write, daemon=True)
@@ -45,19 +46,34 @@ class Line:
     def send(self, message: object) -> None:
         self._outgoing.put(message)
 
+    def send_now(self, message: object) -> None:
+        """For what is small. It is then not lost if the next batch kills the process."""
+        if self._outgoing.unfinished_tasks:
+            self.send(message)
+        else:
+            self._send_all([message])
+
     def close(self) -> None:
         self._outgoing.put(None)
         self._writer.join()
 
     def _write(self) -> None:
-        with suppress(OSError):  # The worker is gone, and this process is about to be killed.
-            while True:
-                messages = [self._outgoing.get()]
-                messages += (self._outgoing.get() for _ in range(self._outgoing.qsize()))
-                self._stream.sendall(b"".join(wire.frame(messages)))
-                if None in messages:
-                    return
-                del messages  # Or the last images would be kept for as long as it is idle.
+        while self._write_what_waits():
+            pass
+
+    def _write_what_waits(self) -> bool:
+        messages = [self._outgoing.get()]
+        messages += [self._outgoing.get() for _ in range(self._outgoing.qsize())]
+        self._send_all(messages)
+        for _ in messages:
+            self._outgoing.task_done()
+        return None not in messages
+
+    def _send_all(self, messages: list[object]) -> None:
+        frame = b"".join(wire.frame(messages))
+        # Without the worker, this process is about to be killed.
+        with self._sending, suppress(OSError):
+            self._stream.sendall(frame)
 
     def _read(self) -> None:
         try:
