@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test bench lint format postgres s3
+.PHONY: install demo test test-models bench bench-batching lint format postgres s3
 
 install: $(VENV)/.base postgres
 
@@ -13,8 +13,14 @@ demo: install
 test: lint postgres s3
 	$(BIN)/pytest --numprocesses 3
 
+test-models: $(VENV)/.local postgres s3
+	$(BIN)/pytest tests/models --timeout 1200
+
 bench: $(VENV)/.dev $(VENV)/peers/.done postgres s3
 	$(BIN)/python -m benchmarks.compare $(VENV)/peers/bin/python
+
+bench-batching: $(VENV)/.dev $(VENV)/peers/.done postgres
+	$(BIN)/python -m benchmarks.batching $(VENV)/peers/bin/python
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -41,6 +47,10 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.local: $(VENV)/.dev
+	$(PIP) --editable '.[local]'
 	@touch $@
 
 $(VENV)/peers/.done: benchmarks/peers.txt | $(BIN)/pip

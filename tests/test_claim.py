@@ -146,7 +146,7 @@ def test_a_claim_reads_no_blocked_job_and_no_history(sandbox, by_hand):
         rows_read = dict(rows_read.fetchall())
     assert [lease.id for lease in query.read([answer]).leases] == [wanted]
     assert 0 < rows_read["queue"] < 50
-    assert rows_read["generations"] == rows_read["calls"] == 0
+    assert (rows_read["generations"], rows_read["calls"]) == (1, 0)  # The claimed job's request.
 
 
 def test_an_expired_lease_holds_until_another_takes_it(client, by_hand, sql):

@@ -56,7 +56,12 @@ def test_sql_runs(sandbox, sample):
 
 # Those of new-kinds.md belong together, and have a module of their own.
 @pytest.mark.parametrize(
-    "sample", [s for s in samples("python") if "import" in s.values[0] and "kinds" not in s.id]
+    "sample",
+    [
+        s
+        for s in samples("python")
+        if "import" in s.values[0] and not re.search("kinds|local", s.id)
+    ],
 )
 def test_python_runs(sandbox, cli, sample, monkeypatch):
     (cli.cwd / "test_sample.py").write_text(sample)
@@ -67,6 +72,16 @@ def test_python_runs(sandbox, cli, sample, monkeypatch):
     command = [sys.executable, *runner, "test_sample.py"]
     printed = subprocess.check_output(command, cwd=cli.cwd, text=True)
     assert re.search("file://|A simulated answer|1 passed", printed)
+
+
+def test_the_sample_model_runs(sandbox, cli):
+    [sample] = (s.values[0] for s in samples("python") if s.id.startswith("local"))
+    (cli.cwd / "mine.py").write_text(sample)
+    sandbox.apply("""
+        providers.gpu = { kind = "local", model = "mine:Shouter", options = { mark = "?" } }
+        routes.main = { kind = "text", members = [{ provider = "gpu" }] }
+    """)
+    assert cli("generate", "a fox", "--local", "gpu").stdout == "A FOX?\n"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

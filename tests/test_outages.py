@@ -82,7 +82,7 @@ def test_results_outlast_a_crash_of_postgres(tmp_path, bare_cli):
 
 def test_a_finalize_whose_answer_is_lost_keeps_its_objects(sandbox, cli, database_proxy):
     worker = cli.worker()
-    database_proxy.lose_answer(b"orchestrator.settle")
+    database_proxy.lose_answer(b'"outcome"')
     job = sandbox.client.enqueue("a fox", route="image")
     worker.wait_for('"succeeded"').signal(SIGTERM)
     assert worker.exit_code() == 0
@@ -93,7 +93,7 @@ def test_a_finalize_whose_answer_is_lost_keeps_its_objects(sandbox, cli, databas
 
 def test_a_claim_whose_answer_is_lost_spends_no_attempt(sandbox, cli, database_proxy):
     cli.worker()
-    database_proxy.lose_answer(b"orchestrator.claim", answer=b'"token"')
+    database_proxy.lose_answer(b'"choices"', answer=b'"token"')
     job = sandbox.client.wait(sandbox.client.enqueue("a fox", route="text").id, 30)
     assert database_proxy.lost_an_answer.is_set()
     assert story(job) == [("simulated", "succeeded")]

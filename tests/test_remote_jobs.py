@@ -112,7 +112,7 @@ def test_a_resumed_finalize_whose_answer_is_lost_keeps_its_objects(sandbox, cli,
     job = sandbox.client.enqueue("a fox")
     with sandbox.working():
         server.wait_for_calls(1)
-    database_proxy.lose_answer(b"orchestrator.settle")
+    database_proxy.lose_answer(b'"outcome"')
     gate.open()
     cli("worker", "--drain")
     assert database_proxy.lost_an_answer.is_set()

@@ -29,12 +29,14 @@ def main(peers_python, rounds="3"):
         for name, batch in runs:
             python, side, *settings = sides[name]
             runs[name, batch].append(measure(python, side, batch, *settings))
-    shares = " | ".join(f"Of the limit, batches of {batch}" for batch in BATCHES)
-    print(f"| Server | {shares} | Added to a lone request |\n|---|---|{'---|' * len(BATCHES)}")
+    headings = ["Server", *(f"Saturated, batches of {batch}" for batch in BATCHES)]
+    headings += ["Lone request", "Lone, after 50 ms idle"]
+    print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
     for name in sides:
-        shares = (median(share for share, _ in runs[name, batch]) for batch in BATCHES)
-        lone = median(lone for batch in BATCHES for _, lone in runs[name, batch])
-        print(f"| {name} | {' | '.join(f'{share:.1f}%' for share in shares)} | {lone:.1f} ms |")
+        cells = [f"{median(run[0] for run in runs[name, batch]):.1f}%" for batch in BATCHES]
+        _, *lone = zip(*(run for batch in BATCHES for run in runs[name, batch]), strict=True)
+        cells += [f"{median(times):.1f} ms" for times in lone]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times one side, in that side's own Python. Prints its share of the limit, and its added time."""
+"""Times one side, in that side's own Python. Prints its share of the limit, and the added times."""
 
 import sys
 import time
@@ -7,8 +7,8 @@ from statistics import median
 
 from benchmarks.batching.model import predict
 
-LONE_REQUESTS = 100
-PAUSE = 0.05
+LONE_REQUESTS = 200
+PAUSES = (0, 0.05)
 BATCHES = 400
 
 
@@ -20,8 +20,8 @@ def limit(batch):
     return 50 * batch / (time.monotonic() - began)
 
 
-def added_ms(ask):
-    time.sleep(PAUSE)
+def added_ms(ask, pause=0):
+    time.sleep(pause)
     sent = time.monotonic()
     [result] = ask(1)
     took = time.monotonic() - sent
@@ -42,9 +42,9 @@ def main(side, batch, *settings):
     most = limit(batch)
     with import_module(f"benchmarks.batching.{side}").serving(batch, *settings) as ask:
         ask(batch * 4)
-        lone = median(added_ms(ask) for _ in range(LONE_REQUESTS))
+        lone = [median(added_ms(ask, pause) for _ in range(LONE_REQUESTS)) for pause in PAUSES]
         share = 100 * per_second(ask, batch * BATCHES) / most
-    print(share, lone)
+    print(share, *lone)
 
 
 if __name__ == "__main__":

@@ -76,5 +76,4 @@ class Jobs:
             log.error("a run broke", extra={"job_id": run.lease.id}, exc_info=error)
         if not self.runs:
             self.idle.set()
-        if not run.pool or run.pool.room():
-            self._wake.on_room()
+        self._wake.on_room(run.pool.room if run.pool else None)

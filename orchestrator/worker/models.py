@@ -80,5 +80,6 @@ class Models:
             self._states = states
             self._outdated.set()
         before, self._rooms = self._rooms, self.rooms()
-        if any(room > before.get(name, 0) for name, room in self._rooms.items()):
-            self._wake.on_room()
+        for name, pool in self.pools.items():
+            if self._rooms[name] > before.get(name, 0):
+                self._wake.on_room(pool.room)

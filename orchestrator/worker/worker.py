@@ -86,9 +86,11 @@ class Worker:
         async with self._running(visible=True, patient=not drain) as runtime:
 
             async def step() -> float | None:
-                runtime.wake.room_matters = True
-                pause = await runtime.claimer.claim()
-                runtime.wake.room_matters = drain or runtime.claimer.left_jobs
+                runtime.wake.before_claim()
+                try:
+                    pause = await runtime.claimer.claim()
+                finally:
+                    runtime.wake.after_claim(jobs_wait=drain or runtime.claimer.left_jobs)
                 if not drain or not pause or runtime.jobs:
                     return pause
                 return None if await endings.is_drained(runtime, since) else endings.POLL

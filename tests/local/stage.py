@@ -2,13 +2,13 @@
 
 import json
 import threading
-import time
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from types import SimpleNamespace
 
 from orchestrator.client import reports
+from tests.support.processes import until
 
 MODEL = "tests.local.scripted:Scripted"
 
@@ -100,15 +100,6 @@ def _answerer(connection):
 
 def enqueue(client, *prompts, **options):
     return client.enqueue_many({"prompt": prompt, **options} for prompt in prompts)
-
-
-def until(check):
-    """For a state that nothing announces. Gives the first answer that is true."""
-    deadline = time.monotonic() + 60
-    while not (answer := check()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return answer
 
 
 def is_alive(pid):

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from orchestrator import AsyncClient, NotFound, WaitTimeout
-from tests.local.stage import enqueue, processes, until, wait_until_queued
+from tests.local.stage import enqueue, processes, wait_until_queued
+from tests.support.processes import until
 from tests.support.samples import encode, left_half_mask, opened, picture, story
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from orchestrator import Stalled
 from orchestrator.providers.local.memory import Memory
-from tests.local.stage import enqueue, is_alive, processes, status, until, wait_until_queued
+from tests.local.stage import enqueue, is_alive, processes, status, wait_until_queued
+from tests.support.processes import until
 from tests.support.samples import story
 
 INNOCENT = [("gpu", "succeeded")]

@@ -2,7 +2,8 @@
 
 import signal
 
-from tests.local.stage import enqueue, processes, status, until, wait_until_queued
+from tests.local.stage import enqueue, processes, status, wait_until_queued
+from tests.support.processes import until
 from tests.support.samples import story
 
 ON_GPU, PAID = [("gpu", "succeeded")], [("paid", "succeeded")]

@@ -8,7 +8,8 @@ import pytest
 
 from orchestrator import ConfigError
 from orchestrator.providers.local import devices
-from tests.local.stage import MODEL, enqueue, is_alive, processes, until, wait_until_queued
+from tests.local.stage import MODEL, enqueue, is_alive, processes, wait_until_queued
+from tests.support.processes import until
 from tests.support.samples import story
 
 

@@ -1,6 +1,7 @@
 import shutil
 
 import diffusers
+import peft
 import pytest
 import torch
 from PIL import Image
@@ -268,7 +269,6 @@ def test_running_out_of_memory_leaves_a_narrow_model_usable(folders):
 
 
 def test_a_lora_counts_as_much_as_its_scale(tiny_sd, sd, tmp_path):
-    peft = pytest.importorskip("peft")
     pipeline = tiny.stable_diffusion()
     pipeline.unet.add_adapter(peft.LoraConfig(target_modules=["to_v"], init_lora_weights=False))
     pipeline.save_lora_weights(tmp_path, peft.get_peft_model_state_dict(pipeline.unet))

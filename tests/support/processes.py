@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 COMMAND = [sys.executable, "-m", "orchestrator"]
 
@@ -83,3 +84,12 @@ class Commands:
 
     def worker(self, *arguments, **env):
         return self.start("worker", *arguments, **env).wait_for('"started"')
+
+
+def until(check):
+    """For a state that nothing announces. Gives the first answer that is true."""
+    deadline = time.monotonic() + 60
+    while not (answer := check()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return answer

@@ -26,7 +26,7 @@ _SCRIPTS = Abilities({"inputs", "mask", "seed"}, optional=(), open_to_params=Fal
 BUILT_IN = {
     "diffusers": BuiltIn(
         "Diffusers",
-        {"image": Abilities({*_PICTURES, "steps", "guidance_scale", "strength"}, (), max_inputs=1)},
+        {"image": Abilities({*_PICTURES, "steps", "guidance_scale", "strength"}, (), max_inputs=4)},
     ),
     "transformers": BuiltIn(
         "Transformers", {"text": Abilities({*_CHAT, "top_p", "top_k"}, (), open_to_params=False)}

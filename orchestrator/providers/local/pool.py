@@ -192,8 +192,12 @@ class Pool:
         used = Counter(slot.device for slot in self.slots)
         device = min(self._devices, key=used.__getitem__)
         self.slots.append(
-            Slot(self._name, entry, device, self._range[1], self._backlog, self._changed)
+            Slot(self._name, entry, device, self._range[1], self._backlog, self._slot_changed)
         )
+
+    def _slot_changed(self) -> None:
+        self._on_change()  # At once, so that the next claim goes out before results are handled.
+        self._changed()
 
     def _changed(self) -> None:
         """Soon, not now, so that requests which arrive together start together."""

@@ -217,6 +217,7 @@ class Slot:
         self.last_took = self._heard_at - self.since
         self.since = self._used_at = self._heard_at
         if isinstance(message, wire.Done):
+            self._on_change()
             self._faults = 0
             self._served += len(batch)
             self._batches_run += 1
@@ -228,7 +229,7 @@ class Slot:
             if message.cause == "fatal":
                 self._killed_for = Failure(message.code, message.message)
                 self.phase = "stopping"
-        self._on_change()
+            self._on_change()
 
     def _pop(self, number: int, *, has_run: bool = False) -> list[Task]:
         tasks = self.batches.pop(number)
