@@ -40,7 +40,7 @@ def worker(
     concurrency: Annotated[
         int | None,
         typer.Option(
-            help="Jobs in flight.", show_default=f"{DEFAULT_CONCURRENCY}, and what --local needs"
+            help="Jobs in flight.", show_default=f"{DEFAULT_CONCURRENCY}, local models apart"
         ),
     ] = None,
     lease: Annotated[

@@ -97,7 +97,16 @@ def _routes(backend: Backend) -> Iterator[Finding]:
     snapshots = backend.run(fleet_queries.snapshots(fleet.routes.values())).values()
     members = [member for snapshot in snapshots for member in snapshot.members]
     yield from asyncio.run(_providers(fleet, members))
-    if workers := backend.run(reports.workers()):
+    workers = backend.run(reports.workers())
+    troubles = {
+        name: process["error"]
+        for worker in workers
+        for name, processes in worker["processes"].items()
+        for process in processes
+        if process["error"] and process["state"] in ("idle", "working")
+    }
+    yield from (Finding(f"model {name}", "warning", why) for name, why in troubles.items())
+    if workers:
         yield Finding("workers", "ok", f"{len(workers)} running")
     else:
         yield Finding("workers", "warning", "none is running; start one with `orchestrator worker`")

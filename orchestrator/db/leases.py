@@ -25,7 +25,7 @@ class Claim:
     repeated: bool
     # The polled providers whose jobs it can resume.
     polls: Advert | None = None
-    # How many jobs each of its local models can take.
+    # How many jobs it can take for a provider, where that is less than `slots`.
     rooms: Mapping[str, int] = field(default_factory=dict)
 
 

@@ -21,7 +21,7 @@ from orchestrator.providers.http import Http
 from orchestrator.providers.kinds import adapter_type
 from orchestrator.providers.local.adapter import Local
 from orchestrator.providers.local.pool import Pool
-from orchestrator.providers.secrets import Scrubber
+from orchestrator.providers.secrets import Scrubber, of_environment
 from orchestrator.routing.entries import ProviderEntry
 from orchestrator.routing.snapshot import Member
 
@@ -43,7 +43,7 @@ class Provider:
         kind = adapter_type(config["kind"])
         self.entry: ProviderEntry = kind.entry_type.model_validate(config)
         self.address = config["kind"], config.get("base_url")
-        self.scrubber = scrubber or Scrubber(None)
+        self.scrubber = scrubber or (of_environment() if pool else Scrubber(None))
         self.scrubber.add(secret)
         self._adapter = kind(self.entry, secret, http)
         self.pool = pool
@@ -67,7 +67,8 @@ class Provider:
                 result = await self._adapter.generate(call)
                 return result if isinstance(result, RemoteJob) else _checked(result, call)
         except (Failure, asyncio.CancelledError) as error:
-            if isinstance(error, Failure) and call.feed.has_text(call.first, call.n):
+            has_text = call.feed.has_text(call.first, call.n)
+            if isinstance(error, Failure) and has_text and not error.never_started:
                 error.billed = "maybe"  # Whatever ended it, the model had begun.
             if not isinstance(error, Failure) or error.lost:
                 with suppress(Exception):

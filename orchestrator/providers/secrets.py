@@ -14,6 +14,8 @@ from urllib.parse import quote
 NO_KEY = "none"
 # Shorter keys are placeholders such as "ollama", and those are words that a text may contain.
 _SHORTEST_REAL_KEY = 12
+_SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _MAX_LINE = 700
 _MAX_FIGURES = 16_000
 
@@ -67,9 +69,12 @@ class Scrubber:
     def output(self, text: str) -> str:
         return _without(self._in_outputs, text)
 
+    def error(self, text: str) -> str:
+        return _without(self._in_errors, text)
+
     def one_line(self, text: str) -> str:
         # Redacted before it is cut, or the cut could leave a part of the key.
-        line = " ".join(_without(self._in_errors, text).split())
+        line = " ".join(self.error(text).split())
         return line if len(line) <= _MAX_LINE else line[: _MAX_LINE - 1] + "…"
 
     def split_stream(self, text: str) -> tuple[str, str]:
@@ -91,6 +96,18 @@ class Scrubber:
         nesting = text.count("{") + text.count("[")
         odd = len(text) > _MAX_FIGURES or nesting > 128 or "\\u0000" in text
         return None if odd or self.output(text) != text else usage
+
+
+def of_environment() -> Scrubber:
+    """For a local model, which has all of its worker's variables and may quote any of them."""
+    scrubber = Scrubber(None)
+    for name, value in os.environ.items():
+        is_key = _SECRET_NAME.search(name) and len(value) >= _SHORTEST_REAL_KEY
+        if is_key and not value.startswith("/"):
+            scrubber.add(value)
+        elif password := _URL_PASSWORD.search(value):
+            scrubber.add(password[1])
+    return scrubber
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from math import ceil
 
-from orchestrator.routing.fleet import ANY_KEY, Fleet, Outage
+from orchestrator.routing.fleet import ANY_KEY, LOCAL, Fleet, Outage
 from orchestrator.routing.lane import Lane
 from orchestrator.routing.selection import ranks
 from orchestrator.routing.snapshot import Member, Snapshot
@@ -44,7 +44,9 @@ def why_busy(member: Member, fleet: Fleet) -> str | None:
         return "it is at its max_concurrency or requests_per_minute"
     serving = [advert for advert in fleet.adverts if advert.live and member.provider in advert.keys]
     if not serving:
-        return "its workers have stopped, and get a minute to come back"
+        is_local = fleet.providers[member.provider].config["kind"] == LOCAL
+        workers = f"workers with `--local {member.provider}`" if is_local else "workers"
+        return f"its {workers} have stopped, and get a minute to come back"
     if all(member.provider in advert.loading for advert in serving):
         return "its model is not loaded yet"
     return None

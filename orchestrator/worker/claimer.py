@@ -7,6 +7,7 @@ from uuid import uuid4
 from orchestrator.db import leases
 from orchestrator.db.link import Link
 from orchestrator.providers.provider import Provider
+from orchestrator.worker.capacity import Capacity
 from orchestrator.worker.jobs import Jobs
 from orchestrator.worker.objects import Objects
 from orchestrator.worker.options import Options
@@ -27,6 +28,7 @@ class Claimer:
         self.last_claimed: str | None = None
         # Whether queued jobs may be waiting for room.
         self.left_jobs = True
+        self.capacity = Capacity(options.concurrency, view, jobs)
         self._name = name
         self._options = options
         self._link = link
@@ -37,15 +39,11 @@ class Claimer:
         self._unanswered: str | None = None
         self._providers: dict[str, Provider] = {}
 
-    @property
-    def concurrency(self) -> int:
-        return self._options.slots(self._view.models.most_requests)
-
     async def claim(self, only_job: str | None = None, most: int = MAX_BATCH) -> float:
         """Start what can be started. Returns the seconds until it is worth trying again."""
         self.left_jobs = True
         await self._objects.prove_writable()
-        slots = min(most, self.concurrency - len(self._jobs))
+        slots = min(most, self.capacity.slots)
         if slots <= 0 or not self._objects.writable:
             return BLOCKED_POLL
 
@@ -84,8 +82,8 @@ class Claimer:
             offers={lane: offers for lane in lanes if (offers := self._view.offers(lane))},
             only_job=only_job,
             repeated=repeated,
-            polls=self._view.polls,
-            rooms=self._view.models.rooms(),
+            polls=self._view.polls if self.capacity.remote_room > 0 else None,
+            rooms=self.capacity.rooms(),
         )
         self._jobs.expect_claim()
         claimed = await self._link.run(leases.claim(request))

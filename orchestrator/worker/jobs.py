@@ -16,6 +16,7 @@ from orchestrator.worker.wake import Wake
 class Jobs:
     def __init__(self, services: Services, wake: Wake) -> None:
         self.runs: dict[Run, asyncio.Task[None]] = {}
+        self.local_count = 0
         self.idle = asyncio.Event()
         self.idle.set()
         self._newest: dict[str, Run] = {}
@@ -43,6 +44,7 @@ class Jobs:
             run = self._newest[lease.id] = Run(lease, providers[lease.provider], self._services)
             self.runs[run] = asyncio.create_task(run.run(batch))
             self.runs[run].add_done_callback(partial(self._ended, run))
+            self.local_count += run.pool is not None
 
     def cancel(self, job_id: str) -> None:
         if run := self._find(job_id):
@@ -69,6 +71,7 @@ class Jobs:
 
     def _ended(self, run: Run, task: asyncio.Task[None]) -> None:
         del self.runs[run]
+        self.local_count -= run.pool is not None
         if self._newest.get(run.lease.id) is run:
             del self._newest[run.lease.id]
         if not task.cancelled() and (error := task.exception()):

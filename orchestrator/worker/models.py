@@ -7,8 +7,9 @@ from typing import Any
 from orchestrator.domain.errors import ConfigError, unknown_name
 from orchestrator.providers.local.entry import LocalEntry
 from orchestrator.providers.local.pool import Pool
+from orchestrator.providers.local.slot import Slot
 from orchestrator.providers.provider import Provider
-from orchestrator.routing.fleet import LOCAL, LiveProvider
+from orchestrator.routing.fleet import LOCAL, Breaker, LiveProvider
 from orchestrator.routing.selection import Offer
 from orchestrator.worker.wake import Wake
 
@@ -23,24 +24,27 @@ class Models:
         self.active = asyncio.Event()
         self._outdated = outdated
         self._wake = wake
+        self._open: set[tuple[str, str]] = set()
         self._rooms: dict[str, int] = {}
         self._states: list[tuple[bool, str | None]] = []
 
     @property
     def problems(self) -> dict[str, str]:
-        return {name: problem for name, pool in self.pools.items() if (problem := pool.problem)}
+        return {
+            name: problem for name, pool in self.pools.items() if (problem := pool.crew.problem)
+        }
 
     @property
     def loading(self) -> list[str]:
-        return [name for name, pool in self.pools.items() if not pool.ready and not pool.problem]
+        return [
+            name
+            for name, pool in self.pools.items()
+            if not pool.crew.ready and not pool.crew.problem
+        ]
 
     @property
     def most_requests(self) -> int:
         return sum(pool.most_requests for pool in self.pools.values())
-
-    @property
-    def are_awaited(self) -> bool:
-        return any(pool.is_awaited for pool in self.pools.values())
 
     def check_names(self, entries: Mapping[str, LiveProvider]) -> None:
         """Refuse a misspelt name. With no providers at all, the routes file is still to come."""
@@ -56,6 +60,14 @@ class Models:
             if wanted is not pool.entry:
                 pool.configure(wanted)
 
+    def heed(self, breakers: Iterable[Breaker]) -> None:
+        """Open means no calls, also for what was claimed before it opened."""
+        now_open = {(b.provider, b.model) for b in breakers if b.probe_in is not None}
+        for provider, model in now_open - self._open:
+            if provider in self.pools:
+                self.pools[provider].withdraw(model, "its breaker opened")
+        self._open = now_open
+
     def rooms(self) -> dict[str, int]:
         return {name: pool.room() for name, pool in self.pools.items()}
 
@@ -67,6 +79,9 @@ class Models:
                 pool.note_demand(name in wanted, any_left=any_left)
             self._rooms = self.rooms()
 
+    def slots(self) -> list[Slot]:
+        return [slot for pool in self.pools.values() for slot in pool.crew.slots]
+
     def report(self) -> dict[str, list[dict[str, Any]]]:
         return {name: pool.report() for name, pool in self.pools.items()}
 
@@ -75,7 +90,7 @@ class Models:
 
     def _changed(self) -> None:
         self.active.set()
-        states = [(bool(pool.ready), pool.problem) for pool in self.pools.values()]
+        states = [(bool(pool.crew.ready), pool.crew.problem) for pool in self.pools.values()]
         if states != self._states:
             self._states = states
             self._outdated.set()

@@ -15,8 +15,9 @@ EXPLAIN_AFTER = 2.0
 async def claim_any(runtime: Runtime) -> str | None:
     await runtime.reclaim.reclaim()
     while True:
+        loading = [runtime.models.pools[name] for name in runtime.models.loading]
         pause = await runtime.claimer.claim(most=1)
-        if runtime.claimer.last_claimed or (pause and not runtime.models.are_awaited):
+        if runtime.claimer.last_claimed or (pause and not any(p.is_awaited for p in loading)):
             return runtime.claimer.last_claimed
         await asyncio.sleep(pause)
 

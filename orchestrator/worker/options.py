@@ -14,7 +14,7 @@ OTHER_DESCRIPTORS = 200
 
 @dataclass(frozen=True)
 class Options:
-    # None is DEFAULT_CONCURRENCY, and as many more as its local models need.
+    # None is DEFAULT_CONCURRENCY, with local models counted apart.
     concurrency: int | None
     lease: float
     grace: float | None
@@ -44,10 +44,6 @@ class Options:
                 f"{hard}; lower it, or raise `ulimit -n`"
             )
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-
-    def slots(self, local_requests: int) -> int:
-        """While a model runs one batch, another waits for it and a third is being stored."""
-        return self.concurrency or DEFAULT_CONCURRENCY + 3 * local_requests
 
     @property
     def period(self) -> timedelta:

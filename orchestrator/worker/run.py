@@ -111,9 +111,9 @@ class Run:
         except Interrupted:
             return await self._after_interrupt()
         finally:
-            self._leave_the_line()
+            self._free_its_place()
 
-    def _leave_the_line(self) -> None:
+    def _free_its_place(self) -> None:
         """Until its requests reach a local model's pool, the job holds a place there."""
         if self.pool:
             self.pool.stop_expecting(self._hold)
@@ -145,7 +145,7 @@ class Run:
         )
         began = self._began if self.lease.polled else time.monotonic()
         self._purchase = Purchase(call, self._hold, work.remote_jobs or {}, began)
-        self._leave_the_line()
+        self._free_its_place()
         try:
             return await self._purchase.run()
         finally:

@@ -4,8 +4,9 @@ import asyncio
 import os
 import secrets
 import socket
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from orchestrator.db import channels
 from orchestrator.db.link import Link
@@ -65,7 +66,7 @@ class Runtime:
         self.claimer = Claimer(self.name, options, claims, self.view, self.jobs, self.objects)
         self.check_in = CheckIn(
             self.name,
-            self.claimer,
+            self.claimer.capacity,
             self.watch,
             self.view,
             self.jobs,
@@ -81,7 +82,9 @@ class Runtime:
             channels.UNWANTED: self._cancel.announced,
         }
         by_job = {channels.CANCEL: self.jobs.cancel, channels.WATCH: self.jobs.replay}
-        self._steps = {each.activity: each.write_next for each in writes.all} | {
+        self._steps: dict[str, Callable[[], Awaitable[None]]] = {
+            each.activity: each.write_next for each in writes.all
+        } | {
             "publishing events": publisher.step,
             "cancelling remote jobs": self._cancel.step,
             "renewing leases": Renew(renewals, self.jobs, options.lease).step,
@@ -91,7 +94,10 @@ class Runtime:
             "expiring jobs": Expire(chores, self.view).step,
             "tidying": Tidy(chores, writes).step,
             "reporting on models": self.check_in.report_models,
-            **{f"tending {name}": pool.tend for name, pool in self.models.pools.items()},
+            **{
+                f"tending {name}": partial(pool.tend, self.models.slots)
+                for name, pool in self.models.pools.items()
+            },
         }
 
     def start_duties(self) -> None:
@@ -121,6 +127,8 @@ class Runtime:
                 await last_step()
         for run in self.jobs.runs:
             run.stop()
+        for pool in self.models.pools.values():
+            pool.leave()
         if self.jobs:
             log.info("finishing the jobs in flight", extra={"running": len(self.jobs)})
             await self.jobs.idle.wait()

@@ -51,6 +51,7 @@ class View:
             snapshots |= await self._fetch(set(fleet.routes.values()) - snapshots.keys())
             self._snapshots |= snapshots
             self._take_up(fleet.providers)
+            self.models.heed(fleet.breakers)
             self.fleet = fleet.model_copy(update={"adverts": [self.advert, *fleet.adverts]})
             self._offers = {}
 

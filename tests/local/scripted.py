@@ -2,10 +2,12 @@
 
 import ctypes
 import io
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import time
 from multiprocessing.connection import Client
 
 from PIL import Image
@@ -26,7 +28,7 @@ class Scripted(LocalModel):
         environment = {name: os.environ.get(name) for name in ENVIRONMENT}
         order = self.tell("load", device=device, environment=environment)
         if order == "fail":
-            raise FileNotFoundError("weights.bin")
+            raise FileNotFoundError(f"weights.bin {os.environ.get('HF_TOKEN', '')}")
         if order == "crash":
             os._exit(7)
 
@@ -94,6 +96,29 @@ class Scripted(LocalModel):
         self.tell("spawned", child=subprocess.Popen(["sleep", "3600"]).pid)
         self.hang(request)
 
+    def detach(self, request):
+        """Dies, and leaves a process of another session with its sockets."""
+        if not os.fork():
+            os.setsid()
+            self.tell("step")
+        os._exit(1)
+
+    def terminate(self, request):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        process = context.Process(target=lambda: (started.set(), time.sleep(3600)))
+        process.start()
+        started.wait()
+        process.terminate()
+        process.join()
+        return f"{process.exitcode} {sys.argv[1:]}"
+
+    def leak(self, request):
+        raise ValueError(f"401 for {os.environ['HF_TOKEN']} at {os.environ['CACHE']}")
+
+    def limit(self, request):
+        return Failure("rate_limited", "slow down")
+
     def stream(self, request):
         request.report_progress(0.5)
         request.report_text("upon")
@@ -124,3 +149,8 @@ class Scripted(LocalModel):
 
 
 ACTIONS = set(vars(Scripted)) - {"load", "tell", "generate", "act"}
+
+
+class Awaiting(Scripted):
+    async def load(self, device):
+        pass

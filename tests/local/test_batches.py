@@ -150,14 +150,15 @@ def test_reports_reach_the_caller_once_though_the_batch_runs_again(sandbox, clie
     assert (job.warnings, job.attempts[0].usage) == (["it is short"], {"output_tokens": 2})
 
 
-@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1", "I;16"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1", "I;16", "CMYK"])
 def test_a_picture_is_stored_without_loss(sandbox, client, stage, mode):
     stage.apply(kind="image", route='allow_params = ["mode"]')
     job = client.enqueue("picture", size="300x200", params={"mode": mode})
     [output] = sandbox.worker(local="gpu").process_one(job.id).outputs
     made = Image.linear_gradient("L").resize((300, 200)).convert(mode)
+    made = made.convert("RGB") if mode == "CMYK" else made
     stored = opened(client.read(output))
-    assert (stored.mode, stored.tobytes()) == (mode, made.tobytes())
+    assert (stored.mode, stored.tobytes()) == (made.mode, made.tobytes())
     assert opened(client.read(output, thumbnail=True)).width == 256
 
 

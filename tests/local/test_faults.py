@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from orchestrator import Stalled
+from orchestrator.providers.local import pool, slot
 from orchestrator.providers.local.memory import Memory
 from tests.local.stage import enqueue, is_alive, processes, status, wait_until_queued
 from tests.support.processes import until
@@ -23,6 +24,9 @@ INNOCENT = [("gpu", "succeeded")]
         ("throw", "unavailable", "failed", "RuntimeError: the kernel failed", 1),
         ("skip", "unavailable", "failed", "gave 0 results for 1 requests", 1),
         ("number", "bad_output", "failed", "a PIL image, not int", 1),
+        ("picture", "no_output", "failed", "gave an image or bytes, but its route's kind", 1),
+        ("limit", "unavailable", "failed", "slow down", 1),
+        ("detach", "unavailable", "unknown", "exited with code 1", 3),
         ("exit", "unavailable", "unknown", "exited with code 3", 3),
         ("segfault", "unavailable", "unknown", "signal 11", 3),
         ("sigkill", "unavailable", "unknown", "lack of memory", 3),
@@ -155,22 +159,21 @@ def test_a_model_that_cannot_load_is_down_until_it_can(sandbox, client, stage, c
 def test_claimed_jobs_go_back_unspent_where_the_replacement_cannot_load(sandbox, client, stage):
     stage.apply("max_batch = 2", paid=True, route="max_failover = 0")
     stage.load_orders = [None, *["fail"] * 1000]
-    jobs = enqueue(client, "hold exit", "a", "b", "c")
+    jobs = enqueue(client, "hold exit", "stream", "b", "c")
     with sandbox.working(local="gpu"):
         wait_until_queued(client, 2)
         stage.wait_for("batch").go()
         for job in client.wait_many(jobs, 60):
-            assert [(a.provider, a.counted) for a in job.attempts] == [
-                ("gpu", False),
-                ("paid", True),
-            ]
+            assert story(job) == [("paid", "succeeded")]
 
 
 @pytest.mark.parametrize(
     ("model", "words"),
     [
         ("no_such_package.models:Model", "No module named 'no_such_package'"),
-        ("json:Model", "has no attribute 'Model'"),
+        ("transformer:gpt2", "did you mean transformers:gpt2"),
+        ("json:Model", "there is no Model in <module 'json' from"),
+        ("tests.local.scripted:Awaiting", "must not be async"),
         ("json:JSONDecoder", "not a subclass of orchestrator.LocalModel"),
         ("tests.local.scripted:Scripted", "missing 1 required positional argument: 'stage'"),
     ],
@@ -187,40 +190,98 @@ def test_a_drain_ends_with_the_reason_that_a_model_cannot_load(sandbox, stage, m
     assert (job.status, job.attempts) == ("queued", [])
 
 
-def test_nothing_outlives_a_killed_worker(client, stage, cli):
-    stage.apply()
-    client.enqueue("spawn")
+def test_jobs_do_not_wait_for_a_slow_reload_unless_they_are_suspects(
+    sandbox, client, stage, monkeypatch
+):
+    monkeypatch.setattr(pool, "AWAIT_RELOAD", 0.2)
+    stage.apply("max_batch = 2", paid=True, route="overflow_after = 2\nmax_failover = 0")
+    stage.load_orders = [None, "hold"]
+    with sandbox.working(local="gpu"):
+        until(lambda: [each["state"] for each in processes(client)] == ["idle"])
+        guilty, innocent, *others = enqueue(client, "hold exit", *"abc")
+        wait_until_queued(client, 2)
+        stage.wait_for("batch").go()
+        assert [story(job) for job in client.wait_many(others, 60)] == [[("paid", "succeeded")]] * 2
+        stage.wait_for("load", 2).go()
+        stage.wait_for("batch", 2).go()
+        assert story(client.wait(guilty.id, 60)) == [("gpu", "unavailable")]
+        assert story(client.wait(innocent.id, 60)) == INNOCENT
+
+
+def test_a_job_that_crashes_spends_its_attempt_though_part_of_it_was_given_back(
+    sandbox, client, stage, monkeypatch
+):
+    monkeypatch.setattr(pool, "AWAIT_RELOAD", 0)
+    stage.apply("max_batch = 2", route="max_failover = 0")
+    job = sandbox.worker(local="gpu").process_one(client.enqueue("exit", n=4).id)
+    assert story(job) == [("gpu", "unavailable")]
+
+
+def test_an_open_breaker_takes_back_what_was_claimed(sandbox, client, stage, sql):
+    stage.apply(paid=True)
+    _, ahead = enqueue(client, "hold", "ahead")
+    with sandbox.working(local="gpu"):
+        stage.wait_for("batch")
+        wait_until_queued(client, 1)
+        sql("UPDATE orchestrator.circuits SET probe_at = now() + '1 h', changed_at = now()")
+        assert story(client.wait(ahead.id, 60)) == [("paid", "succeeded")]
+    assert stage.batches == [["hold"]]
+
+
+def test_a_bad_input_spends_its_attempts_as_a_probe_too(sandbox, client, stage, sql):
+    stage.apply(route="max_failover = 0")
+    worker = sandbox.worker(local="gpu")
+    worker.process_one(client.enqueue("a").id)
+    sql("UPDATE orchestrator.circuits SET probe_at = now()")
+    [attempt] = worker.process_one(client.enqueue("throw").id).attempts
+    assert ("probe" in attempt.reason, attempt.counted, attempt.repeats) == (True, True, 1)
+
+
+def test_a_process_killed_for_memory_shrinks_its_batches(sandbox, client, stage):
+    stage.apply("max_batch = 4")
+    jobs = enqueue(client, "hold", *"abc")
+    with sandbox.working(local="gpu"):
+        os.kill(stage.wait_for("batch").pid, signal.SIGKILL)
+        stage.wait_for("batch", 2).go()
+        client.wait_many(jobs, 60)
+        client.wait_many(enqueue(client, *"defg"), 60)
+    assert list(map(len, stage.batches)) == [4, 1, 1, 1, 1, 2, 2]
+
+
+def test_results_that_a_later_crash_cut_off_are_made_again(sandbox, client, stage, cli):
+    stage.apply(kind="image", route="max_failover = 0")
+    large, _ = enqueue(client, "hold picture", "segfault", size="2048x2048")
     worker = cli.worker("--local", "gpu")
-    spawned = stage.wait_for("spawned")
-    family = [spawned.pid, spawned.child, os.getpgid(spawned.pid)]
-    assert all(map(is_alive, family))
-    worker.signal(signal.SIGKILL)
-    until(lambda: not any(map(is_alive, family)))
-
-
-def test_a_stop_that_signals_every_process_still_finishes_the_jobs(client, stage, cli):
-    stage.apply()
-    running, ahead, queued = enqueue(client, "hold", "ahead", "queued")
-    worker = cli.worker("--local", "gpu")
-    held = stage.wait_for("batch")
+    first = stage.wait_for("batch")
     wait_until_queued(client, 1)
-    worker.signal(signal.SIGTERM)
-    os.killpg(os.getpgid(held.pid), signal.SIGTERM)
-    worker.wait_for("finishing the jobs")
-    held.go()
-    assert worker.exit_code() == 0
-    assert [story(client.get(job.id)) for job in (running, ahead, queued)] == [INNOCENT] * 2 + [[]]
-    assert not is_alive(held.pid)
+    worker.signal(signal.SIGSTOP)
+    first.go()
+    until(lambda: not is_alive(first.pid))
+    worker.signal(signal.SIGCONT)
+    stage.wait_for("batch", 3).go()
+    assert story(client.wait(large.id, 60)) == INNOCENT
 
 
-def test_at_the_end_of_the_grace_period_only_a_started_job_spends_an_attempt(client, stage, cli):
+def test_the_pause_before_a_replacement_doubles():
+    assert [slot.backoff(faults) for faults in (1, 2, 3, 4, 9, 5000)] == [0.5, 1, 2, 4, 60, 60]
+
+
+def test_a_model_that_refuses_everything_is_pointed_out(sandbox, client, stage, cli):
     stage.apply()
-    jobs = enqueue(client, "hang", "ahead")
-    worker = cli.worker("--local", "gpu", "--grace", "0")
-    hung = stage.wait_for("batch")
-    wait_until_queued(client, 1)
-    worker.signal(signal.SIGTERM)
-    assert worker.exit_code() == 0
-    attempts = [client.get(job.id).attempts[0] for job in jobs]
-    assert [(a.outcome, a.counted) for a in attempts] == [("unknown", True), ("failed", False)]
-    assert not is_alive(hung.pid)
+    with sandbox.working(local="gpu"):
+        client.wait_many(enqueue(client, *["reject"] * 5), 60)
+        until(lambda: "last 5 requests failed: ValueError" in str(processes(client)))
+        assert "requests failed" in " ".join(cli("doctor").stdout.split())
+        client.enqueue("a")
+        until(lambda: processes(client)[0]["error"] is None)
+
+
+def test_the_workers_secrets_stay_out_of_errors(client, stage, cli, sql):
+    stage.apply()
+    stage.load_orders = ["fail"]
+    secrets = {"HF_TOKEN": "hf_0123456789abcdef", "CACHE": "redis://me:sesame@cache"}
+    worker = cli.worker("--local", "gpu", **secrets).wait_for("cannot load", "[redacted]")
+    error = client.wait(client.enqueue("leak").id, 60).error
+    assert error.message.endswith("401 for [redacted] at redis://me:[redacted]@cache")
+    worker.wait_for("a model raised", count=2)
+    assert not [line for line in worker.lines if "hf_0123" in line or "sesame" in line]

@@ -2,6 +2,9 @@
 
 import signal
 
+from orchestrator.providers.local import pool
+from orchestrator.testing import Gate, Reply
+from orchestrator.worker import claimer
 from tests.local.stage import enqueue, processes, status, wait_until_queued
 from tests.support.processes import until
 from tests.support.samples import story
@@ -66,15 +69,14 @@ def test_a_killed_workers_batch_runs_on_another_gpu(client, stage, cli):
     assert stories == [[("gpu", "worker_lost"), *ON_GPU]] * 2
 
 
-def test_a_busy_worker_leaves_new_jobs_to_an_idle_one(client, stage, cli):
+def test_a_busy_worker_leaves_new_jobs_to_an_idle_one(sandbox, client, stage, monkeypatch):
+    monkeypatch.setattr(pool, "HEAD_START", 1000)
     stage.apply()
-    for _ in range(2):
-        cli.worker("--local", "gpu")
-    until(lambda: [each["state"] for each in processes(client)] == ["idle", "idle"])
-    client.enqueue("hold")
-    held = stage.wait_for("batch")
-    for prompt in "abc":
-        assert client.wait(client.enqueue(prompt).id, 30).status == "succeeded"
+    with sandbox.working(local="gpu"), sandbox.working(local="gpu"):
+        until(lambda: [each["state"] for each in processes(client)] == ["idle", "idle"])
+        client.enqueue("hold")
+        held = stage.wait_for("batch")
+        client.wait_many(enqueue(client, *"abcdefgh"), 30)
     assert held.pid not in [batch.pid for batch in stage.heard("batch")[1:]]
 
 
@@ -83,3 +85,24 @@ def test_the_default_concurrency_makes_room_for_large_batches(sandbox, client, s
     enqueue(client, *["a"] * 600)
     sandbox.drain(local="gpu")
     assert list(map(len, stage.batches)) == [300, 300]
+
+
+def test_calls_to_other_providers_do_not_take_a_models_slots(sandbox, client, stage):
+    stage.apply(member='lacks = ["seed"]', paid=True)
+    paid = sandbox.simulator.provider("paid")
+    paid.always(Reply(gate=Gate()))
+    enqueue(client, *["slow"] * 300, seed=1)
+    with sandbox.working(local="gpu"):
+        paid.wait_for_calls(256)
+        assert story(client.wait(client.enqueue("a").id, 60)) == ON_GPU
+        assert len(client.list(status="running", limit=1000)) == 256
+
+
+def test_room_for_jobs_starts_a_claim_with_no_poll(sandbox, client, stage, monkeypatch):
+    monkeypatch.setattr(claimer, "BLOCKED_POLL", 1000)
+    monkeypatch.setattr(claimer, "IDLE_POLL", 1000)
+    stage.apply("max_batch = 2", member='lacks = ["seed"]', paid=True)
+    with sandbox.working(local="gpu"):
+        client.wait_many(enqueue(client, *["local"] * 200), 60)
+    with sandbox.working(concurrency=2):
+        client.wait_many(enqueue(client, *["paid"] * 200, seed=1), 60)

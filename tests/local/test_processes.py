@@ -32,7 +32,8 @@ def nvidia_smi(tmp_path, monkeypatch):
     return install
 
 
-def test_processes_are_spread_over_devices_and_pinned(sandbox, client, stage):
+def test_processes_are_spread_over_devices_and_pinned(sandbox, client, stage, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(13))
     stage.apply('devices = ["cuda:1", 3]\nprocesses = 3')
     with sandbox.working(local="gpu"):
         until(lambda: states(client) == ["idle"] * 3)
@@ -40,7 +41,7 @@ def test_processes_are_spread_over_devices_and_pinned(sandbox, client, stage):
     assert pins(stage) == [("cuda", "1"), ("cuda", "1"), ("cuda", "3")]
     environment = stage.wait_for("load").environment
     assert environment["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
-    assert int(environment["OMP_NUM_THREADS"]) == max(len(os.sched_getaffinity(0)) // 3, 1)
+    assert environment["OMP_NUM_THREADS"] == "4"
 
 
 def test_each_gpu_that_is_found_gets_a_process(sandbox, client, stage, nvidia_smi):
@@ -116,6 +117,54 @@ def test_a_range_grows_under_backlog_and_unloads_when_idle(sandbox, client, stag
         assert client.wait(client.enqueue("again").id, 60).status == "succeeded"
 
 
+def test_a_range_keeps_the_process_that_works(sandbox, client, stage):
+    stage.apply("devices = [0, 1]\nprocesses = [1, 2]\nidle_timeout = 0.5")
+    stage.load_orders = [None, "hold"]
+    jobs = enqueue(client, "hold", "a")
+    with sandbox.working(local="gpu"):
+        stage.wait_for("load", 2)
+        stage.wait_for("batch").go()
+        client.wait_many(jobs, 60)
+        [kept] = until(
+            lambda: (
+                len(left := processes(client)) == 1
+                and not is_alive(stage.wait_for("load", 2).pid)
+                and left
+            )
+        )
+        assert (kept["pid"], kept["state"]) == (stage.wait_for("load").pid, "idle")
+
+
+def test_a_range_from_zero_that_is_down_tries_on_and_on_other_devices(sandbox, client, stage):
+    stage.apply("devices = [0, 1]\nprocesses = [0, 2]\nidle_timeout = 0.1", paid=True)
+    stage.load_orders = ["fail"] * 1000
+    with sandbox.working(local="gpu"):
+        assert story(client.wait(client.enqueue("a").id, 60)) == [("paid", "succeeded")]
+        stage.wait_for("load", 4)
+        assert set(pins(stage)) == {("cuda", "0"), ("cuda", "1")}
+
+
+def test_fewer_processes_are_kept_when_the_entry_says_so(sandbox, client, stage):
+    stage.apply("processes = 2")
+    with sandbox.working(local="gpu"):
+        until(lambda: states(client) == ["idle"] * 2)
+        stage.apply("processes = 1")
+        until(lambda: states(client) == ["idle"])
+    assert len(stage.heard("load")) == 2
+
+
+def test_two_providers_take_different_gpus(sandbox, client, stage):
+    entry = f'kind = "local", model = "{MODEL}", options = {{ stage = "{stage.address}" }}'
+    sandbox.apply(f"""
+        providers.a = {{ {entry}, devices = [0, 1], processes = 1 }}
+        providers.b = {{ {entry}, devices = [0, 1], processes = 1 }}
+        routes.main = {{ kind = "text", members = [{{ provider = "a" }}, {{ provider = "b" }}] }}
+    """)
+    with sandbox.working(local=["a", "b"]):
+        stage.wait_for("load", 2)
+    assert pins(stage) == [("cuda", "0"), ("cuda", "1")]
+
+
 def test_only_a_change_to_what_is_loaded_replaces_the_process(sandbox, client, stage):
     stage.apply()
     with sandbox.working(local="gpu"):
@@ -130,7 +179,7 @@ def test_only_a_change_to_what_is_loaded_replaces_the_process(sandbox, client, s
         held.go()
         jobs = client.wait_many([running, *ahead], 60)
         assert [job.outputs[0].text for job in jobs] == ["HOLD", "A!", "B!"]
-        assert [sum(attempt.counted for attempt in job.attempts) for job in jobs] == [1, 1, 1]
+        assert [len(job.attempts) for job in jobs] == [1, 1, 1]
         stage.apply("enabled = false", tag="!")
         until(lambda: states(client) == [])
     assert len(stage.heard("load")) == 2
@@ -183,6 +232,8 @@ def test_a_script_without_a_main_guard_and_a_model_beside_it(sandbox, client, cl
         ('model = "diffusers:x"', "", "cannot serve a route of the kind 'text'"),
         ('model = "transformers:x"', ', model = "y"', "leave the member's model out"),
         ('model = "a:B", devices = ["gpu0"]', "", "devices: expected"),
+        ('model = "mine.py:B"', "", "without .py"),
+        ('model = "a:B", options = { token = "hf_x" }', "", "token would be stored"),
         ('model = "a:B", devices = []', "", "devices"),
         ('model = "a:B", processes = 0', "", "a range such as"),
         ('model = "a:B", processes = [3, 2]', "", "a range such as"),

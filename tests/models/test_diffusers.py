@@ -305,3 +305,12 @@ def test_an_unconditional_model_with_real_weights():
     assert difference(first, second) > 10
     assert difference(second, alone(model, Request("other words", seed=2, steps=4))) <= 1
     assert "cannot do image to image" in refusal(model, Request(inputs=[photo()]))
+
+
+def test_a_file_or_a_misspelt_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "one.safetensors").touch()
+    with pytest.raises(ValueError, match="is one file"):
+        loaded(Diffusers, "one.safetensors")
+    with pytest.raises(FileNotFoundError, match="my models/sd does not exist"):
+        loaded(Diffusers, "my models/sd")

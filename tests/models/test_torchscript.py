@@ -125,3 +125,15 @@ def test_bad_requests(inverting_script, parts, message):
 def test_what_does_not_fit_fails_at_load(load, module, options, message):
     with pytest.raises(ValueError, match=message):
         load(module, **options)
+
+
+def test_a_frozen_module_gets_the_type_of_its_weights(tmp_path):
+    frozen = torch.jit.freeze(torch.jit.script(torch.nn.Conv2d(3, 3, 1).half().eval()))
+    frozen.save(tmp_path / "half.pt")
+    assert alone(loaded(TorchScript, tmp_path / "half.pt"), Request(inputs=[photo()])).size == (64, 64)
+
+
+def test_plain_weights_are_not_taken_for_a_damaged_script(tmp_path):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pt")
+    with pytest.raises(ValueError, match=r"not written by torch\.jit\.save"):
+        loaded(TorchScript, tmp_path / "weights.pt")

@@ -74,7 +74,7 @@ BEGIN
 END $$;
 
 -- Draws up to `wanted` choices by weight, among those whose breaker and provider have room.
--- `own_rooms` is the worker's room for its local models, from which `started` is still to be taken.
+-- `own_rooms` is the worker's own room by provider, from which `started` is still to be taken.
 CREATE FUNCTION draw(offer jsonb, wanted integer, own_rooms jsonb, started leases[])
 RETURNS choice[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -256,8 +256,8 @@ RETURN json_build_object('id', l.id, 'token', l.token, 'lane', l.lane, 'member',
 
 -- `offers` maps a lane to its offers, best first. `repeated` asks for the leases of a claim whose
 -- answer was lost. `polls` is the worker's advert for polled providers, if it serves any.
--- `rooms` says how many jobs each of its local models can take. The answer names the ready lanes,
--- so that the worker can offer to new ones.
+-- `rooms` limits the jobs of a provider, such as a local model, within `slots`. The answer names
+-- the ready lanes, so that the worker can offer to new ones.
 CREATE FUNCTION claim(
     worker_name text, new_token uuid, period interval, slots integer, offers jsonb,
     only_job uuid, repeated boolean, polls jsonb, rooms jsonb
@@ -269,9 +269,9 @@ DECLARE
     waiting integer;
     any_parked boolean;
     lanes text[] := '{}';
-    -- A line is a lane at one priority.
-    line text;
-    lines text[] := '{}';
+    -- Each is a lane at one priority.
+    this_one text;
+    seen text[] := '{}';
     emptied text[] := '{}';
     started leases[] := '{}';
 BEGIN
@@ -308,10 +308,11 @@ BEGIN
                         (o.offer -> 'probe')::boolean AS probe) terms
         ORDER BY CASE WHEN probe AND min_age = 0 THEN 0 ELSE r.priority END, shuffle, place
     LOOP
-        line := ready.lane || '/' || ready.priority;
+        this_one := ready.lane || '/' || ready.priority;
         lanes := array_remove(lanes, ready.lane) || ready.lane;
-        lines := array_remove(lines, line) || line;
-        WHILE ready.offer IS NOT NULL AND cardinality(started) < slots AND line <> ALL (emptied) LOOP
+        seen := array_remove(seen, this_one) || this_one;
+        CONTINUE WHEN ready.offer IS NULL;
+        WHILE cardinality(started) < slots AND this_one <> ALL (emptied) LOOP
             SELECT count(*) INTO waiting FROM (
                 SELECT FROM queue
                 WHERE lane = ready.lane AND priority = ready.priority AND parked_until IS NULL
@@ -324,10 +325,10 @@ BEGIN
             EXIT WHEN ids = '{}';
             started := started
                 || start_attempts(ids, drawn, ready.probe, worker_name, new_token, period);
-            emptied := emptied || CASE WHEN cardinality(ids) = waiting THEN ARRAY[line] END;
+            emptied := emptied || CASE WHEN cardinality(ids) = waiting THEN ARRAY[this_one] END;
         END LOOP;
     END LOOP;
     RETURN json_build_object(
         'leases', ARRAY(SELECT lease_json(l) FROM unnest(started) l), 'work', small_work(started),
-        'lanes', lanes, 'any_left', NOT lines <@ emptied, 'any_parked', any_parked);
+        'lanes', lanes, 'any_left', NOT seen <@ emptied, 'any_parked', any_parked);
 END $$;

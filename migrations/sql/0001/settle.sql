@@ -60,7 +60,11 @@ BEGIN
     IF l.polled AND NOT s.remote_ended THEN
         PERFORM disown_attempt(l);
     END IF;
-    IF NOT s.counted THEN
+    IF NOT s.counted AND s.attempt_error ->> 'code' = 'worker_lost' THEN
+        -- Its worker gave it back, so there was no attempt to speak of.
+        DELETE FROM calls WHERE generation_id = l.id AND number = l.attempts;
+        refusals := 0;
+    ELSIF NOT s.counted THEN
         refusals := fold_repeat(l, s);
     END IF;
     IF NOT s.isolated THEN

@@ -83,15 +83,17 @@ def _task(call: Call, index: int, reports: _Reports) -> Task:
 
 async def _answer(call: Call, results: list[wire.Made | Failure]) -> Answer:
     failures = [result for result in results if isinstance(result, Failure)]
-    # Where the pool gave some back, another worker can make them all, and nothing was paid.
-    for failure in failures:
-        if failure.never_started:
-            raise failure.without_traceback()
-    if len(failures) == len(results):
-        raise parts.gravest(failures).without_traceback()
+    own = [failure for failure in failures if not failure.never_started]
+    # Where the pool only gave some back, another worker can make them all: nothing was paid.
+    if len(failures) == len(results) or (failures and not own):
+        raise parts.gravest(own or failures).without_traceback()
     call.receipt.warnings += [f"one of {call.n} outputs failed: {f.message}" for f in failures]
+    outputs = [output for made in results if isinstance(made, list) for output in made]
+    if outputs and all(isinstance(output, str) != (call.kind == "text") for output in outputs):
+        gave = "an image or bytes" if call.kind == "text" else "a str"
+        raise Failure("no_output", f"the model gave {gave}, but its route's kind is {call.kind}")
     answer = Answer()
-    for output in (output for made in results if isinstance(made, list) for output in made):
+    for output in outputs:
         if isinstance(output, str):
             answer.texts.append(output)
         elif isinstance(output, bytes):

@@ -55,6 +55,13 @@ class Backlog:
         self._last_shape = ""
         self._failed: OrderedDict[int, None] = OrderedDict()
         self._failed_in_a_row = 0
+        self._since_success: tuple[int, str] = 0, ""
+
+    @property
+    def trouble(self) -> str | None:
+        """A model's own bug can look like its callers' faults, which move no breaker."""
+        count, last = self._since_success
+        return f"its last {count} requests failed: {last}" if count >= MODELS_FAULT_AFTER else None
 
     @property
     def batch_size(self) -> int:
@@ -84,7 +91,8 @@ class Backlog:
         self.tasks.sort(key=lambda task: task.request.id)
 
     def forget_the_model(self) -> None:
-        self.memory, self._failed_in_a_row = Memory(), 0
+        self.memory = Memory()
+        self._failed_in_a_row, self._since_success = 0, (0, "")
 
     def done(self, batch: list[Task], results: list[wire.Made | wire.Refused]) -> None:
         self.memory.fitted(batch[0].shape, len(batch))
@@ -92,7 +100,7 @@ class Backlog:
             if isinstance(result, wire.Refused):
                 task.finish(self._blame(task, Failure(*result)))
             else:
-                self._failed_in_a_row = 0
+                self._failed_in_a_row, self._since_success = 0, (0, "")
                 task.finish(result)
 
     def raised(self, batch: list[Task], error: wire.Raised) -> None:
@@ -123,6 +131,7 @@ class Backlog:
 
     def _blame(self, task: Task, failure: Failure) -> Failure:
         """A few bad inputs and their retries must not open the breaker on everybody's jobs."""
+        self._since_success = self._since_success[0] + 1, failure.message
         if failure.code in ("invalid_request", "content_policy"):
             return failure
         identity = hash((task.request.prompt, *task.request.inputs))

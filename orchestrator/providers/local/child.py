@@ -1,26 +1,23 @@
 """A model's own process: it loads the model, and then runs one batch after another."""
 
 import gc
-import pkgutil
+import os
 import signal
 import socket
 import sys
-from pathlib import Path
+from functools import partial
 
 from PIL.Image import Image
 
-from orchestrator.domain.errors import ConfigError
 from orchestrator.providers.local import errors, pictures, wire
-from orchestrator.providers.local.entry import BUILT_IN
 from orchestrator.providers.local.line import Line, Opened
+from orchestrator.providers.local.lookup import make_model
 from orchestrator.providers.local.model import LocalModel, ModelRequest
-
-_EXTRA = frozenset({"accelerate", "diffusers", "numpy", "torch", "transformers"})
 
 
 def serve(line: Line) -> None:
     try:
-        model = _make(line.load.model)
+        model = make_model(line.load.model)
         model.load(line.load.device, **line.load.options)
         line.send(wire.Loaded(frozenset(model.per_request)))
     except Exception as error:
@@ -33,30 +30,6 @@ def serve(line: Line) -> None:
             return
         if isinstance(answer, wire.Raised) and answer.cause == "memory":
             _free_memory()
-
-
-def _make(spec: str) -> LocalModel:
-    prefix, _, source = spec.partition(":")
-    if prefix in BUILT_IN:
-        return _built_in(prefix, source)
-    sys.path.insert(0, str(Path.cwd()))
-    model_type = pkgutil.resolve_name(spec)
-    if not isinstance(model_type, type) or not issubclass(model_type, LocalModel):
-        raise ConfigError(f"{spec} is not a subclass of orchestrator.LocalModel")
-    return model_type()
-
-
-def _built_in(prefix: str, source: str) -> LocalModel:
-    path = f"orchestrator.providers.local.built_in.{prefix}:{BUILT_IN[prefix].class_name}"
-    try:
-        model: LocalModel = pkgutil.resolve_name(path)(source)
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRA:
-            raise
-        raise ConfigError(
-            f"{error.name} is not installed; install 'generation-orchestrator[local]'"
-        ) from None
-    return model
 
 
 def _run(model: LocalModel, batch: Opened) -> wire.Done | wire.Raised:
@@ -103,7 +76,8 @@ def _plain(output: object) -> str | bytes | wire.Pixels:
 
 def _has_images(answer: wire.Done | wire.Raised) -> bool:
     results = answer.results if isinstance(answer, wire.Done) else []
-    return not all(isinstance(output, str) for result in results for output in result)
+    outputs = (output for made in results if isinstance(made, list) for output in made)
+    return not all(isinstance(output, str) for output in outputs)
 
 
 def _free_memory() -> None:
@@ -117,8 +91,13 @@ def _free_memory() -> None:
 def main() -> None:
     # A service manager signals every process, but this one stops only when its worker says so.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+        usual = signal.signal(number, lambda *_: None)
+        # The model must still be able to stop processes of its own.
+        os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     stream, tickets = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:3])
+    stream.set_inheritable(False)
+    tickets.set_inheritable(False)
+    del sys.argv[1:]  # A module may parse them as it is imported.
     line = Line(stream, tickets)
     try:
         serve(line)

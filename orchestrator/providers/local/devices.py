@@ -5,11 +5,13 @@ import platform
 import shutil
 import subprocess
 from itertools import takewhile
+from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.domain.errors import ConfigError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_DRIVER = Path("/dev/nvidiactl")
 
 
 class Device(NamedTuple):
@@ -63,6 +65,10 @@ def _gpus() -> list[Device]:
 
 def _count_gpus() -> int:
     program = shutil.which("nvidia-smi")
+    if program is None and _DRIVER.exists():
+        raise ConfigError(
+            "there is an NVIDIA driver, but nvidia-smi is not on the PATH; set devices"
+        )
     if program is None:
         return 0
     try:

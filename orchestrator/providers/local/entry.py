@@ -12,6 +12,7 @@ from orchestrator.routing.entries import MemberEntry, Period, ProviderEntry, Sec
 
 MAX_PROCESSES = 256
 _IMPORT_PATH = re.compile(r"(?!\d)\w+(\.\w+)*:(?!\d)\w+(\.\w+)*")
+_KEY_OPTION = re.compile(r"(?i)(hf_|api_|access_|(use_)?auth_)?token|\w*(api_?key|password|secret)")
 
 
 class BuiltIn(NamedTuple):
@@ -76,6 +77,8 @@ class LocalEntry(ProviderEntry):
                 "expected diffusers:ID, transformers:ID, torchscript:PATH, or a class such as "
                 "my_package.models:MyModel"
             )
+        if prefix.endswith(".py") or prefix == "__main__":
+            raise ValueError("name the module as `import` would, without .py")
         return model
 
     @model_validator(mode="after")
@@ -86,6 +89,8 @@ class LocalEntry(ProviderEntry):
                     f"a local model takes no {key}; it has its worker's environment, such as "
                     "HF_TOKEN"
                 )
+        for name in filter(_KEY_OPTION.fullmatch, self.options):
+            raise ValueError(f"options: {name} would be stored; put it in the worker's environment")
         if "device" in self.options:
             raise ValueError("options: the device is chosen with `devices`")
         return self

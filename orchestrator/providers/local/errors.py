@@ -18,6 +18,8 @@ _STICKY = re.compile(
     r"|CU(BLAS|DNN)_STATUS_",
     re.IGNORECASE,
 )
+# The others are about accounts and workers.
+_MODELS_CODES = ("invalid_request", "content_policy", "bad_output", "no_output")
 
 
 def raised(error: Exception) -> Raised:
@@ -31,7 +33,8 @@ def raised(error: Exception) -> Raised:
 
 
 def refused(error: Exception) -> Refused:
-    return Refused(error.code if isinstance(error, Failure) else "invalid_request", describe(error))
+    code = error.code if isinstance(error, Failure) else "invalid_request"
+    return Refused(code if code in _MODELS_CODES else "unavailable", describe(error))
 
 
 def describe(error: Exception) -> str:

@@ -36,6 +36,11 @@ class ModelRequest:
     _report: Callable[[Report, Any], None] = field(default=_unheard, repr=False)
 
     @property
+    def n(self) -> int:
+        """Always 1, since a job's count has become that many requests."""
+        return 1
+
+    @property
     def size(self) -> tuple[int, int] | None:
         """Width and height."""
         if "size" not in self.params:

@@ -22,6 +22,8 @@ def open_mask(data: bytes) -> Image.Image:
 
 
 def to_pixels(image: Image.Image) -> Pixels | bytes:
+    if image.mode in ("CMYK", "YCbCr", "HSV", "RGBX"):  # PNG has none of these.
+        image = image.convert("RGB")
     if image.mode in _BANDS and image.width and image.height:
         return Pixels(*image.size, _BANDS[image.mode], image.tobytes())
     buffer = io.BytesIO()

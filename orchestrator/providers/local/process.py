@@ -52,8 +52,7 @@ class ModelProcess:
         waiting = ThreadPoolExecutor(1, "orchestrator-model")
         self._exited = asyncio.get_running_loop().run_in_executor(waiting, self._child.wait)
         waiting.shutdown(wait=False)
-        # A process that the model has forked would hold the socket open.
-        self._exited.add_done_callback(lambda _: self.kill())
+        self._exited.add_done_callback(lambda _: self._after_exit())
 
     async def messages(self, load: wire.Load) -> AsyncIterator[Any]:
         """Load the model, and yield what the process says until it ends."""
@@ -104,6 +103,12 @@ class ModelProcess:
             if self._writer:
                 self._writer.transport.abort()
             self._resources.close()
+
+    def _after_exit(self) -> None:
+        """A process that the model has forked may hold the socket open."""
+        self.kill()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
 
 
 def describe_exit(code: int) -> str:

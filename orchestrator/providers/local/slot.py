@@ -15,7 +15,7 @@ from orchestrator.providers.local.backlog import Backlog, Task
 from orchestrator.providers.local.devices import Device
 from orchestrator.providers.local.entry import LocalEntry
 from orchestrator.providers.local.process import ModelProcess, describe_exit
-from orchestrator.providers.secrets import Scrubber
+from orchestrator.providers.secrets import of_environment
 
 log = logging.getLogger("orchestrator.worker")
 Phase = Literal["loading", "ready", "stopping", "error"]
@@ -23,6 +23,10 @@ Phase = Literal["loading", "ready", "stopping", "error"]
 EXIT_PATIENCE = 3.0
 LONGEST_BACKOFF = 60.0
 _numbers = count(1)
+
+
+def backoff(faults: int) -> float:
+    return min(0.25 * 2.0 ** min(faults, 10), LONGEST_BACKOFF)
 
 
 class Slot:
@@ -47,12 +51,14 @@ class Slot:
         self.last_took = float("inf")
         self._provider = provider
         self._environment = device.environment(processes)
+        self._scrubber = of_environment()
         self._backlog = backlog
         self._on_change = on_change
         self._process: ModelProcess | None = None
         self._retired = asyncio.Event()
         self._heard_at = self._used_at = self.since
-        self._killed_for: Failure | None = None
+        # Where more is known than its exit code.
+        self._cause_of_end: Failure | None = None
         self._error: str | None = None
         self._faults = self._served = self._batches_run = 0
         self._tasks: dict[int, Task] = {}
@@ -121,11 +127,11 @@ class Slot:
         elif self.is_retired and self.unused_for > EXIT_PATIENCE:
             why = "the model's process did not exit"
         if why and self._process:
-            self._killed_for = Failure("timeout", why, lost=True)
+            self._cause_of_end = Failure("timeout", why, lost=True)
             self.kill()
 
     def report(self) -> dict[str, Any]:
-        busy = "working" if self.batches else "idle"
+        busy, trouble = "working" if self.batches else "idle", self._backlog.trouble
         return {
             "pid": self._process and self._process.pid,
             "device": self.device.name,
@@ -133,7 +139,7 @@ class Slot:
             "served": self._served,
             "mean_batch": round(self._served / self._batches_run, 1) if self._served else None,
             "queue_depth": self.ahead + len(self._backlog.tasks),
-            "error": None if self.phase == "ready" else self._error,
+            "error": self._error or (trouble and self._scrubber.one_line(trouble)),
         }
 
     async def _live(self) -> None:
@@ -142,16 +148,15 @@ class Slot:
                 await self._run_a_process()
                 # A first crash is mostly one bad input's doing, so it costs no wait.
                 self._faults += 1
-                pause = 0.25 * 2 ** min(self._faults, 10)
                 if self._faults > 1 or self.load_error:
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._retired.wait(), min(pause, LONGEST_BACKOFF))
+                        await asyncio.wait_for(self._retired.wait(), backoff(self._faults))
         finally:
             self.phase = "stopping"
             self._retired.set()
 
     async def _run_a_process(self) -> None:
-        self.since, self._killed_for = time.monotonic(), None
+        self.since, self._cause_of_end = time.monotonic(), None
         try:
             process = self._process = ModelProcess(self._provider, self._environment)
         except OSError as error:
@@ -171,11 +176,11 @@ class Slot:
         finally:
             self._process = None
             code = await process.end(EXIT_PATIENCE)
-        if code == -signal.SIGKILL and self.batches and not self._killed_for:
+        if code == -signal.SIGKILL and self.batches and not self._cause_of_end:
             last = self.batches[max(self.batches)]
             self._backlog.memory.ran_out(last[0].shape, len(last))
         crash = Failure("unavailable", describe_exit(code), lost=True)
-        self._ended(self._killed_for or crash, was_loaded)
+        self._ended(self._cause_of_end or crash, was_loaded)
 
     def _ended(self, failure: Failure, was_loaded: bool) -> None:
         if self.batches:
@@ -187,7 +192,7 @@ class Slot:
             self._log(logging.INFO, "unloaded a model")
             self._on_change()
             return
-        self._error = Scrubber(None).one_line(failure.message)
+        self._error = self._scrubber.one_line(failure.message)
         if not was_loaded:
             self.load_error = self._error
         event = "replacing a model's process" if was_loaded else "cannot load a model"
@@ -203,8 +208,8 @@ class Slot:
             assert not isinstance(message, wire.Loaded)
             self._batch_ended(message)
         elif isinstance(message, wire.Raised):
-            self._log(logging.WARNING, "a model raised", traceback=message.traceback)
-            self._killed_for = Failure(message.code, message.message)
+            self._log_traceback(message)
+            self._cause_of_end = Failure(message.code, message.message)
         elif isinstance(message, wire.Loaded) and not self.is_retired:
             self._log(logging.INFO, "loaded a model", seconds=round(self._heard_at - self.since, 1))
             self._backlog.per_request = message.per_request
@@ -223,11 +228,10 @@ class Slot:
             self._batches_run += 1
             self._backlog.done(batch, message.results)
         else:
-            fields = {"batch": len(batch), "traceback": message.traceback}
-            self._log(logging.WARNING, "a model raised", **fields)
+            self._log_traceback(message, batch=len(batch))
             self._backlog.raised(batch, message)
             if message.cause == "fatal":
-                self._killed_for = Failure(message.code, message.message)
+                self._cause_of_end = Failure(message.code, message.message)
                 self.phase = "stopping"
             self._on_change()
 
@@ -241,6 +245,10 @@ class Slot:
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
         self._on_change()
+
+    def _log_traceback(self, raised: wire.Raised, **fields: object) -> None:
+        traceback = self._scrubber.error(raised.traceback)
+        self._log(logging.WARNING, "a model raised", **fields, traceback=traceback)
 
     def _log(self, level: int, event: str, **fields: object) -> None:
         log.log(

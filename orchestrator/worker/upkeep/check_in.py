@@ -6,7 +6,7 @@ import time
 from orchestrator.db import fleet
 from orchestrator.db.link import Link
 from orchestrator.routing.fleet import Advert
-from orchestrator.worker.claimer import Claimer
+from orchestrator.worker.capacity import Capacity
 from orchestrator.worker.jobs import Jobs
 from orchestrator.worker.objects import Objects
 from orchestrator.worker.patience import wait_for
@@ -21,7 +21,7 @@ class CheckIn:
     def __init__(
         self,
         name: str,
-        claimer: Claimer,
+        capacity: Capacity,
         link: Link,
         view: View,
         jobs: Jobs,
@@ -32,7 +32,7 @@ class CheckIn:
         # A worker for one job stays unseen, or others would wait for it long after it has gone.
         self.visible = False
         self._name = name
-        self._claimer = claimer
+        self._capacity = capacity
         self._link = link
         self._view = view
         self._jobs = jobs
@@ -78,7 +78,7 @@ class CheckIn:
         query = fleet.check_in(
             self._name,
             advert,
-            self._claimer.concurrency,
+            self._capacity.total,
             len(self._jobs),
             self._view.models.report(),
             stopped=stopped,

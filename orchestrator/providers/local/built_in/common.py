@@ -1,5 +1,6 @@
 """What the built-in models share: reading tables of settings, and answering a batch."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -10,6 +11,7 @@ from orchestrator.domain.errors import unknown_name
 from orchestrator.providers.local.model import ModelRequest, Result
 
 DType = Literal["float32", "float16", "bfloat16"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 Prepared = TypeVar("Prepared")
 
 
@@ -33,9 +35,15 @@ class Table(BaseModel):
 def locate(source: str) -> str:
     """A hub name as it is, or a path with `~` expanded."""
     path = Path(source).expanduser()
-    if source.startswith(("/", "~", ".")) and not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
+    if not path.exists() and not _HUB_NAME.fullmatch(source):
+        raise FileNotFoundError(f"{path.absolute()} does not exist")
     return str(path)
+
+
+def locate_folder(source: str) -> str:
+    if Path(found := locate(source)).is_file():
+        raise ValueError(f"{found} is one file; name a folder that `save_pretrained` wrote")
+    return found
 
 
 def answer(

@@ -8,7 +8,7 @@ import torch
 
 from orchestrator.domain.failure import Failure
 from orchestrator.providers.local.built_in import pictures, pipelines
-from orchestrator.providers.local.built_in.common import answer, locate
+from orchestrator.providers.local.built_in.common import answer, locate_folder
 from orchestrator.providers.local.built_in.drawing import Drawing
 from orchestrator.providers.local.model import LocalModel, ModelRequest, Result
 
@@ -26,7 +26,7 @@ class Diffusers(LocalModel):
     def load(self, device: str, **options: Any) -> None:
         self._options = chosen = pipelines.Options.read(options, "option")
         self._device = device
-        loaded = pipelines.load(locate(self._source), device, chosen)
+        loaded = pipelines.load(locate_folder(self._source), device, chosen)
         steps, guidance = pipelines.distilled_settings(self._source, loaded)
         chosen.steps = chosen.steps or steps
         if chosen.guidance_scale is None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy
@@ -39,10 +40,9 @@ class TorchScript(LocalModel):
         if self._low >= self._high:
             raise ValueError("the option 'range' must go from low to high, as in [-1, 1]")
         self._device = device
-        self._module = torch.jit.load(locate(self._source), map_location=device).eval()
+        self._module = _load(locate(self._source), device)
         self._roles = _roles(self._module, noise=bool(self._options.noise))
-        floats = (p.dtype for p in self._module.parameters() if p.is_floating_point())
-        self._dtype = next(floats, torch.float32)
+        self._dtype = _dtype(self._module)
 
     def generate(self, batch: list[ModelRequest]) -> Sequence[Result]:
         return answer(batch, self._prepare, _fits, self._run)
@@ -114,6 +114,22 @@ class TorchScript(LocalModel):
         low, high = (0, 255) if output.dtype == torch.uint8 else (self._low, self._high)
         scaled = (output.detach().cpu().float() - low) / (high - low)
         return [pictures.from_array(values) for values in scaled.permute(0, 2, 3, 1).numpy()]
+
+
+def _load(path: str, device: str) -> Any:
+    try:
+        return torch.jit.load(path, map_location=device).eval()
+    except RuntimeError as error:
+        if "PytorchStreamReader" not in str(error):
+            raise
+        raise ValueError(f"{path} is damaged, or was not written by torch.jit.save") from error
+
+
+def _dtype(module: Any) -> Any:
+    """That of its weights. A frozen module has them as constants."""
+    constants = (node.output().toIValue() for node in module.graph.findAllNodes("prim::Constant"))
+    tensors = (each for each in chain(module.parameters(), constants) if torch.is_tensor(each))
+    return next((t.dtype for t in tensors if t.is_floating_point() and t.ndim > 1), torch.float32)
 
 
 def _roles(module: Any, *, noise: bool) -> dict[str, Any]:

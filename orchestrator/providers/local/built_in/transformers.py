@@ -9,7 +9,7 @@ import torch
 import transformers
 from pydantic import Field
 
-from orchestrator.providers.local.built_in.common import DType, Table, answer, locate
+from orchestrator.providers.local.built_in.common import DType, Table, answer, locate_folder
 from orchestrator.providers.local.built_in.prompting import Prompter
 from orchestrator.providers.local.built_in.writing import Params, Sampler, Writing
 from orchestrator.providers.local.model import LocalModel, ModelRequest, Result
@@ -35,7 +35,7 @@ class Transformers(LocalModel):
 
     def load(self, device: str, **options: Any) -> None:
         chosen = Options.read(options, "option")
-        source = locate(self._source)
+        source = locate_folder(self._source)
         hub = {"revision": chosen.revision, "trust_remote_code": chosen.trust_remote_code}
         transformers.logging.disable_progress_bar()
         config = transformers.AutoConfig.from_pretrained(source, **hub)
