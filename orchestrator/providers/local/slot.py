@@ -75,7 +75,7 @@ class Slot:
 
     @property
     def unused_for(self) -> float:
-        is_busy = self.batches or self.phase == "loading"
+        is_busy = self.batches or self.phase in ("loading", "stopping")
         return 0 if is_busy else time.monotonic() - self._used_at
 
     def offer(self, tasks: list[Task]) -> None:
@@ -124,7 +124,7 @@ class Slot:
             why = f"the model neither finished nor reported progress for {entry.timeout:g} s"
         elif self.batches and now - self.since > entry.run_timeout:
             why = f"the model did not finish within its run_timeout of {entry.run_timeout:g} s"
-        elif self.is_retired and self.unused_for > EXIT_PATIENCE:
+        elif self.is_retired and not self.batches and now - self._used_at > EXIT_PATIENCE:
             why = "the model's process did not exit"
         if why and self._process:
             self._cause_of_end = Failure("timeout", why, lost=True)
