@@ -41,8 +41,9 @@ def main(side, batch, *settings):
     batch = int(batch)
     most = limit(batch)
     with import_module(f"benchmarks.batching.{side}").serving(batch, *settings) as ask:
-        ask(batch * 4)
+        ask(1)  # It waits until the model is loaded.
         lone = [median(added_ms(ask, pause) for _ in range(LONE_REQUESTS)) for pause in PAUSES]
+        ask(batch * 4)
         share = 100 * per_second(ask, batch * BATCHES) / most
     print(share, *lone)
 
