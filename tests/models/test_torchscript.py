@@ -130,7 +130,10 @@ def test_what_does_not_fit_fails_at_load(load, module, options, message):
 def test_a_frozen_module_gets_the_type_of_its_weights(tmp_path):
     frozen = torch.jit.freeze(torch.jit.script(torch.nn.Conv2d(3, 3, 1).half().eval()))
     frozen.save(tmp_path / "half.pt")
-    assert alone(loaded(TorchScript, tmp_path / "half.pt"), Request(inputs=[photo()])).size == (64, 64)
+    assert alone(loaded(TorchScript, tmp_path / "half.pt"), Request(inputs=[photo()])).size == (
+        64,
+        64,
+    )
 
 
 def test_plain_weights_are_not_taken_for_a_damaged_script(tmp_path):
