@@ -12,12 +12,12 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 from orchestrator.client.client import Client
 from orchestrator.client.follow import Follow
 from orchestrator.client.submission import Submission
-from orchestrator.client.watch import Waiter, Wake, Watch
+from orchestrator.client.watch import Jobs, Waiter, Wake, Watch, checked_ids
 from orchestrator.db import borrowed
 from orchestrator.db.pool import POOL_SIZE
 from orchestrator.domain.event import Event
 from orchestrator.domain.generation import Generation
-from orchestrator.domain.ids import ANY_OWNER, JobId, Jobs, Scope, checked_ids, scope
+from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, scope
 from orchestrator.domain.request import JobOptions, JobRequest
 
 P = ParamSpec("P")

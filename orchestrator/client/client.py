@@ -11,7 +11,7 @@ from orchestrator.client.backend import Backend
 from orchestrator.client.follow import Follow
 from orchestrator.client.listener import Listener
 from orchestrator.client.submission import Submission
-from orchestrator.client.watch import T, Waiter, Wake, Watch
+from orchestrator.client.watch import Jobs, T, Waiter, Wake, Watch, checked_ids
 from orchestrator.db import borrowed, fleet, jobs
 from orchestrator.domain.errors import InvalidRequest, unknown_name
 from orchestrator.domain.event import Event
@@ -19,10 +19,8 @@ from orchestrator.domain.generation import Generation, Output, Status
 from orchestrator.domain.ids import (
     ANY_OWNER,
     JobId,
-    Jobs,
     Scope,
     checked_id,
-    checked_ids,
     not_found,
     scope,
 )

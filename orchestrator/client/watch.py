@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol, Self, TypeVar
 
 from orchestrator.client.backend import Backend
@@ -11,7 +11,7 @@ from orchestrator.db import jobs
 from orchestrator.domain.errors import DatabaseError, NotFound, WaitTimeout
 from orchestrator.domain.event import News
 from orchestrator.domain.generation import Generation
-from orchestrator.domain.ids import Jobs, checked_ids
+from orchestrator.domain.ids import JobId, checked_id
 
 # The safety net, for a pooler that drops notifications.
 POLL_EVERY = 2.0
@@ -20,6 +20,13 @@ PAGE = 500
 
 T = TypeVar("T")
 Wake = Callable[[], object]
+Jobs = Iterable[JobId | Generation]
+
+
+def checked_ids(wanted: Jobs) -> list[str]:
+    if isinstance(wanted, JobId | Generation):
+        raise TypeError("expected several jobs or ids; for one, use `wait`")
+    return [job.id if isinstance(job, Generation) else checked_id(job) for job in wanted]
 
 
 class Waiter(Protocol[T]):

@@ -1,14 +1,11 @@
 """Job ids and owners, as callers give them."""
 
-from collections.abc import Iterable
 from enum import Enum
 from uuid import UUID
 
 from orchestrator.domain.errors import InvalidRequest, NotFound
-from orchestrator.domain.generation import Generation
 
 JobId = str | UUID
-Jobs = Iterable[JobId | Generation]
 
 
 class Unscoped(Enum):
@@ -26,12 +23,6 @@ def checked_id(job_id: JobId) -> str:
         return str(UUID(str(job_id).strip()))
     except ValueError:
         raise NotFound(f"{str(job_id)[:80]!r} is not a job id") from None
-
-
-def checked_ids(jobs: Jobs) -> list[str]:
-    if isinstance(jobs, JobId | Generation):
-        raise TypeError("expected several jobs or ids; for one, use `wait`")
-    return [job.id if isinstance(job, Generation) else checked_id(job) for job in jobs]
 
 
 def checked_owner(owner: object) -> str:
