@@ -46,6 +46,8 @@ class Scripted(LocalModel):
             raise RuntimeError("CUDA error: device-side assert triggered")
         if len(batch) > self.fits and any(request.size for request in batch):
             raise OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if any("sort" in request.prompt for request in batch):
+            batch.sort(key=lambda request: request.prompt)
         results = [self.act(request) for request in batch]
         return [result for result in results if result != "skipped"]
 

@@ -49,6 +49,14 @@ def test_a_bad_input_fails_alone(sandbox, client, stage, prompt, code, outcome, 
     assert not any(is_alive(event.pid) for event in stage.heard("load"))
 
 
+def test_a_model_that_sorts_its_batch_gives_nobody_anothers_result(sandbox, client, stage):
+    stage.apply("max_batch = 2")
+    jobs = enqueue(client, "sort b", "sort a")
+    sandbox.drain(local="gpu")
+    assert stage.batches[0] == ["sort b", "sort a"]
+    assert [job.outputs[0].text for job in client.wait_many(jobs)] == ["SORT B", "SORT A"]
+
+
 def test_a_batch_that_raises_is_halved(sandbox, client, stage):
     stage.apply("max_batch = 8")
     enqueue(client, *"abcde", "reject", *"fg")

@@ -43,7 +43,10 @@ def _run(model: LocalModel, batch: Opened) -> wire.Done | wire.Raised:
 
 
 def _generate(model: LocalModel, requests: list[ModelRequest]) -> list[object]:
-    results: object = model.generate(list(requests))
+    given = list(requests)
+    results: object = model.generate(given)
+    if len(given) == len(requests) and given != requests:  # Its results could be in either order.
+        raise TypeError("generate must not reorder its batch; sort a copy")
     if not isinstance(results, list | tuple):
         raise TypeError(f"generate must return a list, not {type(results).__name__}")
     if len(results) != len(requests):  # Nobody could tell whose each one is.
