@@ -16,14 +16,7 @@ from orchestrator.db import borrowed, fleet, jobs
 from orchestrator.domain.errors import InvalidRequest, unknown_name
 from orchestrator.domain.event import Event
 from orchestrator.domain.generation import Generation, Output, Status
-from orchestrator.domain.ids import (
-    ANY_OWNER,
-    JobId,
-    Scope,
-    checked_id,
-    not_found,
-    scope,
-)
+from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, checked_id, not_found, scope
 from orchestrator.domain.request import JobOptions, JobRequest
 from orchestrator.routing.lane import Lane
 from orchestrator.routing.waiting import explain_wait

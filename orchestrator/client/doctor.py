@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.client.backend import Backend
+from orchestrator.client.reports import workers_and_processes
 from orchestrator.db import fleet as fleet_queries
 from orchestrator.db import reports
 from orchestrator.db.binaries import OLDEST_MAJOR
@@ -97,11 +98,9 @@ def _routes(backend: Backend) -> Iterator[Finding]:
     snapshots = backend.run(fleet_queries.snapshots(fleet.routes.values())).values()
     members = [member for snapshot in snapshots for member in snapshot.members]
     yield from asyncio.run(_providers(fleet, members))
-    workers = backend.run(reports.workers())
+    workers, processes = workers_and_processes(backend)
     troubles = {
-        name: process["error"]
-        for worker in workers
-        for name, processes in worker["processes"].items()
+        process["provider"]: process["error"]
         for process in processes
         if process["error"] and process["state"] in ("idle", "working")
     }
@@ -133,7 +132,7 @@ async def _provider(
     try:
         provider = Provider(config, secrets.read_key(config), http)
     except (secrets.MissingKey, ConfigError) as problem:
-        if not any(advert.live and name in advert.keys for advert in fleet.adverts):
+        if not fleet.serving(name):
             return "failed", f"{problem}, and no running worker serves it"
         result: tuple[Result, str] = "ok", f"a worker serves it; not tried from here: {problem}"
     else:
@@ -146,7 +145,7 @@ async def _provider(
 
 def _local(name: str, fleet: Fleet) -> tuple[Result, str]:
     """Only its workers can tell. Loading it here could take a GPU's memory from them."""
-    serving = [advert for advert in fleet.adverts if advert.live and name in advert.keys]
+    serving = fleet.serving(name)
     if problem := fleet.problem(name, fleet.adverts):
         return ("warning", f"on some workers, {problem}") if serving else ("failed", problem)
     if not serving:

@@ -13,13 +13,7 @@ from orchestrator.routing.waiting import why_busy, why_down
 def status(backend: Backend) -> dict[str, list[Any]]:
     fleet = backend.run(fleet_queries.read())
     snapshots = backend.run(fleet_queries.snapshots(fleet.routes.values()))
-    workers = backend.run(reports.workers())
-    processes = [
-        {"worker": worker["name"], "provider": provider, **process}
-        for worker in workers
-        for provider, its_processes in worker.pop("processes").items()
-        for process in its_processes
-    ]
+    workers, processes = workers_and_processes(backend)
     return {
         "routes": backend.run(reports.routes()),
         "members": [
@@ -31,6 +25,17 @@ def status(backend: Backend) -> dict[str, list[Any]]:
         "workers": workers,
         "processes": processes,
     }
+
+
+def workers_and_processes(backend: Backend) -> tuple[list[Any], list[Any]]:
+    workers = backend.run(reports.workers())
+    processes = [
+        {"worker": worker["name"], "provider": provider, **process}
+        for worker in workers
+        for provider, its_processes in worker.pop("processes").items()
+        for process in its_processes
+    ]
+    return workers, processes
 
 
 def _member_state(member: Member, route: str, fleet: Fleet) -> dict[str, Any]:

@@ -60,18 +60,18 @@ def with_hole(image: InputImage, mask: bytes) -> InputImage:
     """The image, transparent where the mask is white."""
     with Image.open(io.BytesIO(image.data), formats=["PNG", "JPEG", "WEBP"]) as opened:
         holed = opened.convert("RGB")
-    holed.putalpha(ImageOps.invert(_grey(mask)))
+    holed.putalpha(ImageOps.invert(open_mask(mask)))
     return InputImage(to_png(holed), "image/png", *holed.size)
 
 
 def _restyled(mask: bytes, edits: MaskStyle) -> bytes:
-    white = _grey(mask)
+    white = open_mask(mask)
     black = ImageOps.invert(white)
     # The transparent one stays white there too, for a reader that takes a colour channel.
     return to_png(black if edits == "black" else Image.merge("RGBA", [white, white, white, black]))
 
 
-def _grey(mask: bytes) -> Image.Image:
+def open_mask(mask: bytes) -> Image.Image:
     with Image.open(io.BytesIO(mask), formats=["PNG"]) as opened:
         return opened.convert("L")
 

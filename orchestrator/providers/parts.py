@@ -37,7 +37,7 @@ def split(call: Call) -> list[Part]:
     calls = (
         replace(
             call,
-            params=_params(call, first, min(starts.step, call.n - first)),
+            params=params_for(call.params, first, min(starts.step, call.n - first)),
             first=first,
             id=str(uuid4()),
             receipt=Receipt(),
@@ -75,8 +75,9 @@ def joined_receipt(parts: Sequence[Part]) -> Receipt:
     return Receipt(", ".join(ids) or None, usage, warnings=warnings)
 
 
-def _params(call: Call, first: int, n: int) -> dict[str, Any]:
-    params = {name: value for name, value in call.params.items() if name != "n"}
+def params_for(whole: dict[str, Any], first: int, n: int) -> dict[str, Any]:
+    """Those of the `n` outputs that begin at `first`."""
+    params = {name: value for name, value in whole.items() if name != "n"}
     if n > 1:  # Some models refuse it even at its default.
         params["n"] = n
     if "seed" in params:  # With one seed, every call would buy the same picture.

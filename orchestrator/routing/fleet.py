@@ -78,6 +78,10 @@ class Fleet(Record):
         found = (self.breaker(member, ANY_KEY), self.breaker(member, key_id))
         return next((b for b in found if b and b.probe_in is not None), None)
 
+    def serving(self, provider: str) -> list[Advert]:
+        """The running workers that serve it, on any route."""
+        return [advert for advert in self.adverts if advert.live and provider in advert.keys]
+
     @staticmethod
     def problem(provider: str, workers: list[Advert]) -> str | None:
         problems = (advert.problems.get(provider) for advert in workers if advert.live)

@@ -42,7 +42,7 @@ def why_busy(member: Member, fleet: Fleet) -> str | None:
         return f"it is rate-limited for {ceil(breaker.paused_for)} s more"
     if fleet.providers[member.provider].at_limit:
         return "it is at its max_concurrency or requests_per_minute"
-    serving = [advert for advert in fleet.adverts if advert.live and member.provider in advert.keys]
+    serving = fleet.serving(member.provider)
     if not serving:
         is_local = fleet.providers[member.provider].config["kind"] == LOCAL
         workers = f"workers with `--local {member.provider}`" if is_local else "workers"

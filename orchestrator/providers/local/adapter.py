@@ -64,10 +64,7 @@ class _Reports:
 
 
 def _task(call: Call, index: int, reports: _Reports) -> Task:
-    params = call.params | call.member.extra_body
-    params.pop("n", None)
-    if "seed" in params:
-        params["seed"] = (params["seed"] + index) % 2**63
+    params = parts.params_for(call.params | call.member.extra_body, index, 1)
     request = wire.Request(
         id=next(_ids),
         model=call.member.model,

@@ -11,6 +11,7 @@ from orchestrator.domain.failure import Failure
 from orchestrator.providers.local import wire
 from orchestrator.providers.local.memory import Memory
 from orchestrator.providers.local.model import Report
+from orchestrator.routing.failover import CALLERS_FAULTS
 
 # When this many different requests fail in a row, each alone, the fault is the model's.
 MODELS_FAULT_AFTER = 5
@@ -132,7 +133,7 @@ class Backlog:
     def _blame(self, task: Task, failure: Failure) -> Failure:
         """A few bad inputs and their retries must not open the breaker on everybody's jobs."""
         self._since_success = self._since_success[0] + 1, failure.message
-        if failure.code in ("invalid_request", "content_policy"):
+        if failure.code in CALLERS_FAULTS:
             return failure
         identity = hash((task.request.prompt, *task.request.inputs))
         self._failed_in_a_row += identity not in self._failed

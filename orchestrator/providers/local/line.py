@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from orchestrator.providers import media
 from orchestrator.providers.local import pictures, wire
 from orchestrator.providers.local.model import ModelRequest, Report
 
@@ -105,7 +106,7 @@ class Line:
     def _open(self, request: wire.Request) -> ModelRequest | Exception:
         try:
             inputs = list(map(pictures.open_input, request.inputs))
-            mask = pictures.open_mask(request.mask) if request.mask else None
+            mask = media.open_mask(request.mask) if request.mask else None
         except Exception as error:
             return ValueError(f"an input cannot be decoded: {error}")
         report = partial(self._report, request.id)

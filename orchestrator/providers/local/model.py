@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from PIL.Image import Image
 
+from orchestrator.providers import sizes
+
 Output = str | bytes | Image
 Result = Output | Sequence[Output] | Exception
 Report = Literal["progress", "text", "warning", "usage"]
@@ -43,10 +45,7 @@ class ModelRequest:
     @property
     def size(self) -> tuple[int, int] | None:
         """Width and height."""
-        if "size" not in self.params:
-            return None
-        width, height = self.params["size"].split("x")
-        return int(width), int(height)
+        return sizes.edges(self.params["size"]) if "size" in self.params else None
 
     @property
     def negative_prompt(self) -> str | None:

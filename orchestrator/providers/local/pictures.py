@@ -4,6 +4,7 @@ import io
 
 from PIL import Image, ImageOps
 
+from orchestrator.providers import media
 from orchestrator.providers.local.wire import Pixels
 
 _BANDS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
@@ -17,18 +18,12 @@ def open_input(data: bytes) -> Image.Image:
     return image.convert("RGBA" if image.has_transparency_data else "RGB")
 
 
-def open_mask(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=["PNG"]).convert("L")
-
-
 def to_pixels(image: Image.Image) -> Pixels | bytes:
     if image.mode in ("CMYK", "YCbCr", "HSV", "RGBX"):  # PNG has none of these.
         image = image.convert("RGB")
     if image.mode in _BANDS and image.width and image.height:
         return Pixels(*image.size, _BANDS[image.mode], image.tobytes())
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1)  # Keeps a palette, or a depth map's sixteen bits.
-    return buffer.getvalue()
+    return media.to_png(image)  # Keeps a palette, or a depth map's sixteen bits.
 
 
 def to_png(pixels: Pixels) -> bytes:

@@ -25,7 +25,7 @@ AWAIT_RELOAD = 3.0
 
 
 class Pool:
-    def __init__(self, name: str, on_change: Callable[[], object], *, lazy: bool = False) -> None:
+    def __init__(self, name: str, on_change: Callable[[], object], *, lazy: bool) -> None:
         self.entry: LocalEntry | None = None
         # Jobs that are claimed for it, and have yet to be submitted.
         self.expected: set[object] = set()
