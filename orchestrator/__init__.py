@@ -4,12 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from orchestrator.domain.errors import (
+    BudgetExceeded,
     ConfigError,
     DatabaseError,
     InvalidRequest,
     KeyConflict,
+    LimitReached,
     NotFound,
     OrchestratorError,
+    QueueFull,
     Stalled,
     StorageError,
     WaitTimeout,
@@ -18,6 +21,7 @@ from orchestrator.domain.errors import (
 if TYPE_CHECKING:
     from orchestrator.client.asynchronous import AsyncClient
     from orchestrator.client.client import Client
+    from orchestrator.domain.accounts import Erased, Estimate, Limits, Retried, Usage
     from orchestrator.domain.event import Event
     from orchestrator.domain.generation import Attempt, Generation, Output
     from orchestrator.domain.request import JobRequest
@@ -27,21 +31,29 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "Attempt",
+    "BudgetExceeded",
     "Client",
     "ConfigError",
     "DatabaseError",
+    "Erased",
+    "Estimate",
     "Event",
     "Generation",
     "InvalidRequest",
     "JobRequest",
     "KeyConflict",
+    "LimitReached",
+    "Limits",
     "LocalModel",
     "ModelRequest",
     "NotFound",
     "OrchestratorError",
     "Output",
+    "QueueFull",
+    "Retried",
     "Stalled",
     "StorageError",
+    "Usage",
     "WaitTimeout",
     "Worker",
 ]
@@ -51,12 +63,17 @@ _LAZY = {
     "AsyncClient": "client.asynchronous",
     "Attempt": "domain.generation",
     "Client": "client.client",
+    "Erased": "domain.accounts",
+    "Estimate": "domain.accounts",
     "Event": "domain.event",
     "Generation": "domain.generation",
     "JobRequest": "domain.request",
+    "Limits": "domain.accounts",
     "LocalModel": "providers.local.model",
     "ModelRequest": "providers.local.model",
     "Output": "domain.generation",
+    "Retried": "domain.accounts",
+    "Usage": "domain.accounts",
     "Worker": "worker.worker",
 }
 

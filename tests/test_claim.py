@@ -4,7 +4,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from uuid import uuid4
 
-import psycopg
 import pytest
 
 from orchestrator.db import leases
@@ -137,14 +136,8 @@ def test_a_claim_reads_no_blocked_job_and_no_history(sandbox, by_hand):
     enqueue(sandbox.client, 10_000, seed=1)
     enqueue(sandbox.client, 10_000, owner="capped")
     [wanted] = enqueue(sandbox.client, 1, owner="other")
-    query = leases.claim(leases.Claim("w", str(uuid4()), PERIOD, 5, by_hand.offers(), None, False))
-    with psycopg.connect(sandbox.database_url) as connection:
-        [answer] = connection.execute(query.sql, query.params).fetchone()
-        rows_read = connection.execute(
-            "SELECT relname, seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
-        )
-        rows_read = dict(rows_read.fetchall())
-    assert [lease.id for lease in query.read([answer]).leases] == [wanted]
+    claimed, rows_read = by_hand.rows_read(5)
+    assert [lease.id for lease in claimed] == [wanted]
     assert 0 < rows_read["queue"] < 50
     assert (rows_read["generations"], rows_read["calls"]) == (1, 0)  # The claimed job's request.
 

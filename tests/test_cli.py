@@ -55,7 +55,7 @@ def test_show_tells_why_a_job_went_where_it_did_and_what_it_cost(sandbox, cli):
     assert "attempt 1 at a/m: unknown" in shown
     assert "tier 1; off/m skipped: no worker has a key in UNSET_KEY" in shown
     assert "tier 2; a/m failed before" in shown
-    assert "$0.003, plus 1 call that may be billed" in shown
+    assert "$0.003, plus 1 attempt of unknown price" in shown
     assert "\x1b" not in shown
 
 

@@ -48,6 +48,21 @@ def test_delete_removes_one_object_and_can_be_repeated(store):
         store.get("a/1")
 
 
+@pytest.mark.parametrize("wanted", [[7], [0, 1, 2], range(0, 150, 37), range(149), []])
+def test_folders_are_emptied_and_their_neighbours_are_not(store, base_url, wanted):
+    keys = [f"a/{n}/{name}" for n in range(150) for name in ("x", "y/z")] + ["a/7x", "b/7/x"]
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda key: store.put(key, b"x", "text/plain"), keys))
+    open_store(f"{base_url}/one-more").put("a/7/x", b"x", "text/plain")
+    folders = [f"a/{n}" for n in wanted]
+    gone = {key for key in keys if key.startswith(tuple(f"{folder}/" for folder in folders))}
+    nested = [f"{folder}/y" for folder in folders]
+    assert store.delete_folders([*folders, *nested, "a/none", "c"]) == len(gone)
+    assert store.delete_folders(folders) == 0
+    assert store.delete_folders(["a", "b"]) == len(keys) - len(gone)
+    assert open_store(base_url).get("one-more/a/7/x") == b"x"
+
+
 def test_prefixes_are_separate(store, base_url):
     store.put("a", b"x", "text/plain")
     assert open_store(base_url).get("one/a") == b"x"
@@ -57,7 +72,12 @@ def test_prefixes_are_separate(store, base_url):
 
 @pytest.mark.parametrize("key", ["../two/a", "/a", "a/../../b", "", "a\\b"])
 def test_a_key_cannot_leave_the_store(store, key):
-    for operation in (store.get, store.delete, lambda k: store.put(k, b"", "a/b")):
+    for operation in (
+        store.get,
+        store.delete,
+        lambda k: store.delete_folders([k]),
+        lambda k: store.put(k, b"", "a/b"),
+    ):
         with pytest.raises(InvalidRequest):
             operation(key)
 

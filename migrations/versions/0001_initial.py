@@ -9,6 +9,12 @@ revision = "0001"
 down_revision = None
 
 SQL = Path(__file__).parents[1] / "sql" / revision
+# Each comes after those whose types it uses.
+FILES = (
+    *("tables", "limits", "prices", "requests", "enqueue", "admission", "breakers", "gates"),
+    *("lines", "work", "claim", "remote", "events", "settle", "stop", "erase", "waiting"),
+    *("config", "views", "pin"),
+)
 
 
 def run(name: str) -> None:
@@ -19,8 +25,7 @@ def run(name: str) -> None:
 
 def upgrade() -> None:
     op.execute("SET LOCAL search_path = orchestrator")
-    functions = ("enqueue", "breakers", "work", "claim", "remote", "events", "settle", "config")
-    for name in ("tables", *functions, "views", "pin"):
+    for name in FILES:
         run(name)
 
 

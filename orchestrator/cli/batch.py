@@ -6,37 +6,68 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
 
 from orchestrator.cli import fields, saving
+from orchestrator.cli.costs import describe_total, total_of
 from orchestrator.cli.job_file import JobFile, read_jobs
 from orchestrator.cli.output import counted, say
-from orchestrator.cli.timeline import describe_cost
 from orchestrator.cli.waiting import explaining
 from orchestrator.client.client import Client
 from orchestrator.client.submission import Submission
 from orchestrator.db import fleet
-from orchestrator.domain.errors import InvalidRequest
+from orchestrator.domain.accounts import Estimate
+from orchestrator.domain.errors import InvalidRequest, LimitReached
 from orchestrator.domain.generation import Generation
 
 PROBLEMS_SHOWN = 20
 
+T = TypeVar("T")
+
 
 def enqueue_file(client: Client, path: Path, defaults: dict[str, Any]) -> dict[int, Generation]:
     """Gives each line's job."""
+    file = _read(client, path)
+    jobs, repeats = _submit(client, path, file, defaults, lambda s: (s.send(), s.repeats))
+    more = f"; {repeats:,} more had been already" if repeats else ""
+    say(f"Enqueued {counted(len(jobs) - repeats, 'job')}{more}.")
+    return dict(zip(file.requests, jobs, strict=True))
+
+
+def estimate_file(client: Client, path: Path, defaults: dict[str, Any]) -> Estimate:
+    return _submit(client, path, _read(client, path), defaults, Submission.estimate, dry_run=True)
+
+
+def _read(client: Client, path: Path) -> JobFile:
     routes = client._backend.run(fleet.current_config())["routes"].values()
     try:
-        file = read_jobs(path, {name for route in routes for name in route["allow_params"]})
+        return read_jobs(path, {name for route in routes for name in route["allow_params"]})
     except InvalidRequest as problem:
         raise InvalidRequest(f"{path}: {problem}") from None
+
+
+def _submit(
+    client: Client,
+    path: Path,
+    file: JobFile,
+    defaults: dict[str, Any],
+    send: Callable[[Submission], T],
+    *,
+    dry_run: bool = False,
+) -> T:
     lines = list(file.requests)
     requests = (fields.with_defaults(request, defaults) for request in file.requests.values())
     try:
         # With a bad row already known, the rest are only checked, to name every fault at once.
-        submission = Submission(client._backend, requests, dry_run=bool(file.problems))
-        jobs = submission.finish(client._backend.run(submission.query()))
+        result = send(Submission(client._backend, requests, dry_run=dry_run or bool(file.problems)))
+    except LimitReached as refusal:
+        if not file.problems:
+            index, why = min(refusal.problems.items())
+            raise type(refusal)(
+                f"{path}, line {lines[index]}: {why}\nNothing was enqueued."
+            ) from None
     except InvalidRequest as refusal:
         if not refusal.problems:
             raise
@@ -47,9 +78,7 @@ def enqueue_file(client: Client, path: Path, defaults: dict[str, Any]) -> dict[i
         say(f"Skipped the title: {counted(file.title_lines, 'line')} above the header.")
     if file.notes:
         say(f"Kept as metadata, and not sent to providers: {', '.join(file.notes)}.")
-    repeats = f"; {submission.repeats:,} more had been already" if submission.repeats else ""
-    say(f"Enqueued {counted(len(jobs) - submission.repeats, 'job')}{repeats}.")
-    return dict(zip(lines, jobs, strict=True))
+    return result
 
 
 def wait_for_all(client: Client, jobs: dict[int, Generation], out: Path | None) -> None:
@@ -82,7 +111,7 @@ def summarise(jobs: dict[int, Generation]) -> None:
     """Exits with 1 unless every job succeeded."""
     distinct = {job.id: job for job in jobs.values()}.values()
     tally = Counter(job.status for job in distinct)
-    cost = describe_cost([attempt for job in distinct for attempt in job.attempts])
+    cost = describe_total(total_of([attempt for job in distinct for attempt in job.attempts]))
     statuses = ", ".join(f"{count:,} {status}" for status, count in tally.most_common())
     say(f"{statuses}. Cost: {cost}.")
     unsuccessful = [(line, job) for line, job in jobs.items() if job.status != "succeeded"]

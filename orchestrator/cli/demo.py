@@ -9,8 +9,9 @@ from pathlib import Path
 
 from orchestrator.cli import saving
 from orchestrator.cli.contact_sheet import contact_sheet
+from orchestrator.cli.costs import describe_total, total_of
 from orchestrator.cli.output import counted
-from orchestrator.cli.timeline import describe_cost, timeline
+from orchestrator.cli.timeline import timeline
 from orchestrator.client import reports
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.domain.generation import Generation
@@ -97,6 +98,6 @@ def _save(sandbox: Sandbox, jobs: list[Generation], out: Path) -> None:
     saving.write_manifest(out, dict(enumerate(jobs, 1)), files)
     sheet = out / "contact-sheet.png"
     contact_sheet(sandbox.client, jobs).save(sheet)
-    cost = describe_cost([attempt for job in jobs for attempt in job.attempts])
+    cost = describe_total(total_of([attempt for job in jobs for attempt in job.attempts]))
     print(f"\nAll {len(jobs)} jobs succeeded, at a simulated cost of {cost}.")
     print(f"The images are in {out.resolve()}; open {sheet.name} there.")

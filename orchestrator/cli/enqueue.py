@@ -12,7 +12,7 @@ from typer import Option
 import orchestrator
 from orchestrator.cli import fields
 from orchestrator.cli.operate import Local
-from orchestrator.cli.output import AsJson, say
+from orchestrator.cli.output import AsJson, counted, say
 from orchestrator.domain.errors import InvalidRequest, Stalled
 from orchestrator.domain.ids import checked_owner
 
@@ -53,6 +53,12 @@ def enqueue(
     n: Count = None,
     seed: Seed = None,
     param: Param = None,
+    start_at: Annotated[
+        str | None, Option(metavar="TIME", help="Not before this date and time, or for 10m.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only check the jobs, and say what they would cost.")
+    ] = False,
     wait: Annotated[bool, Option("--wait", help="Wait until it has finished.")] = False,
     out: Annotated[Path | None, Option(help="Wait, then save the outputs here.")] = None,
     as_json: AsJson = False,
@@ -68,6 +74,9 @@ def enqueue(
         raise InvalidRequest("--key is for one job; give the file a `key` column")
     request = _request(context.params)
     client = orchestrator.Client()
+    if dry_run:
+        _estimate(client, prompt or "", file, request, as_json)
+        return
     if out:
         make_folder(out)
     if file:
@@ -134,6 +143,21 @@ def _run_here(client: "Client", job: "Generation", local: list[str] | None) -> "
             raise
 
 
+def _estimate(client: "Client", prompt: str, file: Path | None, flags: Any, as_json: bool) -> None:
+    from orchestrator.cli import batch, costs
+
+    if file:
+        estimate = batch.estimate_file(client, file, flags)
+    else:
+        estimate = client.estimate([flags | {"prompt": prompt}])
+    if as_json:
+        print(estimate.model_dump_json())
+    else:
+        more = f" ({estimate.repeats:,} more are repeats)" if estimate.repeats else ""
+        print(f"{counted(estimate.jobs, 'job')}{more}. Cost: {costs.describe_estimate(estimate)}.")
+    say("Dry run: nothing was enqueued. The cost is for one attempt each.")
+
+
 def _enqueue_file(
     client: "Client", file: Path, flags: dict[str, Any], wait: bool, out: Path | None, as_json: bool
 ) -> None:
@@ -155,8 +179,9 @@ def _request(flags: dict[str, Any]) -> dict[str, Any]:
     # In a cell, empty means "not given". In a flag it means that a shell variable was unset.
     if flags["owner"] is not None:
         checked_owner(flags["owner"].strip())
-    if flags["key"] is not None and not flags["key"].strip():
-        raise InvalidRequest("--key is empty")
+    for name in ("key", "start_at"):
+        if flags.get(name) is not None and not flags[name].strip():
+            raise InvalidRequest(f"--{name.replace('_', '-')} is empty")
     cells = [
         (name, list(value) if isinstance(value, tuple) else value)
         for name, value in flags.items()

@@ -8,11 +8,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cli.times import read_moment
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.request import PORTABLE_PARAMS
 
 COLUMNS = (
     *("prompt", "route", "owner", "key", "priority", "input", "mask", "param", "metadata"),
+    "start_at",
     *PORTABLE_PARAMS,
 )
 REPEATABLE = ("input", "param")
@@ -75,6 +77,8 @@ def _set(request: dict[str, Any], name: str, value: Any, folder: Path) -> None:
         request.setdefault("inputs", []).append(folder / str(value))
     elif name == "mask":
         request["mask"] = folder / str(value)
+    elif name == "start_at":
+        request[name] = read_moment(name, str(value))
     elif name in PORTABLE_PARAMS:
         request.setdefault("params", {})[name] = _param(name, value)
     elif group == "param":

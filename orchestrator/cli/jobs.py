@@ -1,4 +1,4 @@
-"""Commands that look at jobs and act on them."""
+"""Commands that look at jobs."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import orchestrator
-from orchestrator.cli.output import AsJson, one_line, print_json, print_table, say
+from orchestrator.cli.output import AsJson, in_line, one_line, print_json, print_table, say
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.domain.ids import ANY_OWNER, Scope
 
@@ -23,10 +23,12 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
     client = orchestrator.Client()
     job = client.get(job_id)
     waiting_for = client.waiting_for(job.id) if job.status == "queued" else None
+    place = client.place_in_line(job.id) if waiting_for else None
     if as_json:
-        print_json(job.model_dump(mode="json") | {"waiting_for": waiting_for})
+        waits = {"waiting_for": waiting_for, "place_in_line": place}
+        print_json(job.model_dump(mode="json") | waits)
     else:
-        print(timeline(job, waiting_for))
+        print(timeline(job, waiting_for and waiting_for + in_line(place)))
 
 
 def list_(
@@ -69,22 +71,6 @@ def download(
         print_json({"id": job.id, "files": paths})
     else:
         print("\n".join(paths))
-
-
-def cancel(job_id: JobId, as_json: AsJson = False) -> None:
-    """Cancel a job that has not finished."""
-    job = orchestrator.Client().cancel(job_id)
-    if as_json:
-        print(job.model_dump_json())
-    if job.status != "cancelled":
-        raise OrchestratorError(f"too late: job {job.id} has already {job.status}")
-    say(f"Cancelled {job.id}.")
-
-
-def retry(job_id: JobId, as_json: AsJson = False) -> None:
-    """Make a new job from a failed or cancelled one, and print its id."""
-    job = orchestrator.Client().retry(job_id)
-    print(job.model_dump_json() if as_json else job.id)
 
 
 def _row(job: "Generation") -> list[object]:

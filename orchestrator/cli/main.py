@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import enqueue, jobs, operate, setup
+from orchestrator.cli import accounts, actions, enqueue, jobs, operate, setup
 from orchestrator.cli.output import say
 from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
 
@@ -21,9 +21,10 @@ app = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Set up": [operate.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
     "Run": [enqueue.generate, enqueue.enqueue, operate.worker],
-    "Look and act": [
-        *(jobs.show, jobs.list_, jobs.download, jobs.cancel, jobs.retry),
-        operate.status,
+    "Look": [jobs.show, jobs.list_, jobs.download, operate.status, accounts.usage],
+    "Act": [
+        *(actions.cancel, actions.retry, actions.erase, accounts.limits),
+        *(actions.disable, actions.enable, actions.reset),
     ],
 }
 for _panel, _commands in _PANELS.items():

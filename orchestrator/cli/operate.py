@@ -86,6 +86,10 @@ def status(as_json: AsJson = False) -> None:
     print()
     print_table(("route", "member", "tier", "weight", "state"), map(_member_row, report["members"]))
     print()
+    if report["budgets"]:
+        headings = ("provider", "daily budget", "spent today", "reserved")
+        print_table(headings, [list(budget.values()) for budget in report["budgets"]])
+        print()
     if report["workers"]:
         print_table(
             ("worker", "running", "routes", "providers"), map(_worker_row, report["workers"])

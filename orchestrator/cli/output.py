@@ -40,8 +40,19 @@ def one_line(text: str, limit: int | None = None) -> str:
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
+def inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_line(place: int | None) -> str:
+    if place is None:
+        return ""
+    return " (it is next)" if place == 1 else f" (about {counted(place - 1, 'job')} ahead of it)"
 
 
 def duration(seconds: float) -> str:

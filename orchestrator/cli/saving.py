@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from orchestrator.cli.timeline import known_cost
+from orchestrator.cli.costs import total_of
+from orchestrator.cli.output import inert
 from orchestrator.client.client import Client
 from orchestrator.domain.errors import InvalidRequest
-from orchestrator.domain.generation import Generation
+from orchestrator.domain.generation import Generation, plain_amount
 
 _FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".txt", ".csv")
 _COLUMNS = ("line", "key", "id", "status", "prompt", "files", "text", "provider", "cost", "notes")
@@ -52,7 +53,7 @@ def write_manifest(
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
     for line, job in jobs.items():
-        writer.writerow([line, *map(_inert, _cells(job, files.get(job.id, [])))])
+        writer.writerow([line, *map(inert, _cells(job, files.get(job.id, [])))])
     path = _manifest_path(folder, next(iter(jobs.values())).id)
     # Without the byte order mark, Excel does not read a CSV file as UTF-8.
     _write(path, text.getvalue().encode("utf-8-sig"))
@@ -66,8 +67,6 @@ def _manifest_path(folder: Path, job_id: str) -> Path:
 
 
 def _cells(job: Generation, files: list[Path]) -> list[str]:
-    unknown = any(attempt.cost is None for attempt in job.attempts)
-    total = known_cost(job.attempts)
     return [
         job.key or "",
         job.id,
@@ -76,14 +75,17 @@ def _cells(job: Generation, files: list[Path]) -> list[str]:
         " ".join(path.name for path in files),
         "\n\n".join(output.text for output in job.outputs if output.text),
         job.attempts[-1].provider if job.attempts else "",
-        (f"at least {total:f}" if total else "unknown") if unknown else f"{total:f}",
+        _cost(job),
         "; ".join([str(job.error)] if job.error else job.warnings),
     ]
 
 
-def _inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def _cost(job: Generation) -> str:
+    """A plain number only where it is exact."""
+    total = total_of(job.attempts)
+    if total.unpriced:
+        return f"at least {plain_amount(total.known)}" if total.known else "unknown"
+    return ("" if total.cost == total.known else "about ") + plain_amount(total.cost)
 
 
 def _write(path: Path, data: bytes) -> None:

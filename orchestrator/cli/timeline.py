@@ -1,11 +1,10 @@
 """A job as a story: where it went, why, and what it cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
-from decimal import Decimal
-from typing import Any
 
-from orchestrator.cli.output import counted, duration, one_line, printable
+from orchestrator.cli import costs
+from orchestrator.cli.output import duration, one_line, printable
 from orchestrator.domain.generation import Attempt, Generation, Output
 
 _LABEL = 12
@@ -15,23 +14,6 @@ def timeline(job: Generation, waiting_for: str | None) -> str:
     sections = [_request(job), _events(job, waiting_for), _results(job)]
     blocks = ["\n".join(f"{label:{_LABEL}}{text}" for label, text in lines) for lines in sections]
     return printable("\n\n".join(blocks))
-
-
-def known_cost(attempts: Iterable[Attempt]) -> Decimal:
-    return sum((attempt.cost for attempt in attempts if attempt.cost), Decimal(0))
-
-
-def describe_cost(attempts: list[Attempt]) -> str:
-    """The total, which never passes off a call of unknown price as free."""
-    unpriced = sum(attempt.billed == "yes" and attempt.cost is None for attempt in attempts)
-    doubtful = sum(attempt.billed == "maybe" for attempt in attempts)
-    total = known_cost(attempts)
-    parts = [_dollars(total)] if total or not (unpriced or doubtful) else []
-    if unpriced:
-        parts.append(f"{counted(unpriced, 'call')} of unknown price")
-    if doubtful:
-        parts.append(f"{counted(doubtful, 'call')} that may be billed")
-    return ", plus ".join(parts)
 
 
 def _request(job: Generation) -> Iterator[tuple[str, str]]:
@@ -54,12 +36,14 @@ def _events(job: Generation, waiting_for: str | None) -> Iterator[tuple[str, str
         return f"+{duration((moment - job.created_at).total_seconds())}"
 
     yield "Enqueued", f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    if job.start_at:
+        yield "Scheduled", f"{job.start_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"
     for attempt in job.attempts:
         yield since_start(attempt.started_at), _headline(attempt)
         yield "", f"  why:   {attempt.reason}"
         if attempt.error:
             yield "", f"  error: {attempt.error}"
-        yield "", f"  cost:  {_attempt_cost(attempt)}"
+        yield "", f"  cost:  {costs.describe_attempt(attempt)}"
         request = f", provider's request {attempt.request_id}" if attempt.request_id else ""
         yield "", f"  on:    worker {attempt.worker}{request}"
     if waiting_for:
@@ -77,24 +61,8 @@ def _headline(attempt: Attempt) -> str:
     return line + ("" if attempt.counted else " (not counted against max_failover)")
 
 
-def _attempt_cost(attempt: Attempt) -> str:
-    if attempt.billed == "no":
-        return "nothing"
-    if attempt.billed == "maybe":
-        return "may be billed"
-    price = "billed, price unknown" if attempt.cost is None else _dollars(attempt.cost)
-    tokens = _tokens(attempt.usage or {})
-    return price + (f" ({tokens} tokens)" if tokens else "")
-
-
-def _tokens(usage: dict[str, Any]) -> object:
-    counts = (usage.get("input_tokens"), usage.get("output_tokens"))
-    total = usage.get("total_tokens") or usage.get("totalTokenCount")
-    return total or sum(count for count in counts if isinstance(count, int))
-
-
 def _results(job: Generation) -> Iterator[tuple[str, str]]:
-    yield "Cost", describe_cost(job.attempts)
+    yield "Cost", costs.describe_total(costs.total_of(job.attempts))
     for warning in job.warnings:
         yield "Warning", warning
     for output in job.outputs:
@@ -106,8 +74,3 @@ def _output(output: Output) -> str:
         return output.text.replace("\n", "\n" + " " * _LABEL)
     size = f"{(output.size_bytes or 0) / 1000:,.0f} kB"
     return f"{output.width}x{output.height} {output.mime_type}, {size}, {output.key}"
-
-
-def _dollars(amount: Decimal) -> str:
-    cents = amount.quantize(Decimal("0.01"))
-    return f"${cents if cents == amount else amount.normalize():f}"

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from orchestrator.cli.output import counted, printable, say
+from orchestrator.cli.output import counted, in_line, printable, say
 from orchestrator.cli.saving import save_outputs
 from orchestrator.client.client import Client
 from orchestrator.domain.errors import OrchestratorError
@@ -26,9 +26,10 @@ def explaining(client: Client, pending: dict[str, None]) -> Iterator[None]:
         while not done.wait(EXPLAIN_EVERY):
             stuck, count = count == len(pending), len(pending)
             with suppress(OrchestratorError, StopIteration, RuntimeError):
-                why = client.waiting_for(next(iter(pending))) if stuck else None
+                first = next(iter(pending))
+                why = client.waiting_for(first) if stuck else None
                 if why and gist(why) != said:
-                    say(f"Waiting: {why}")
+                    say(f"Waiting: {why}{in_line(client.place_in_line(first))}")
                     said = gist(why)
 
     Thread(target=explain, daemon=True).start()

@@ -50,5 +50,7 @@ def parse_routes(text: str, folder: Path) -> routes_file.Config:
 def apply(backend: Backend, config: routes_file.Config, *, dry_run: bool = False) -> list[str]:
     """Replace the providers, routes and owner limits. Returns a line for each change."""
     new = config.as_json()
-    old = backend.run(fleet.current_config() if dry_run else fleet.apply_config(new))
-    return describe_changes(old, new)
+    result = backend.run(fleet.apply_config(new, dry_run=dry_run))
+    if result["problem"]:
+        raise ConfigError(result["problem"])
+    return describe_changes(result["old"], new)

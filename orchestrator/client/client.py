@@ -4,24 +4,39 @@ import builtins
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from datetime import date
+from decimal import Decimal
 from functools import partial
-from typing import Any, Self, Unpack, get_args
+from typing import Any, Literal, Self, Unpack, get_args
 
+from orchestrator.client import accounts, bulk, erasure, switches
 from orchestrator.client.backend import Backend
 from orchestrator.client.follow import Follow
 from orchestrator.client.listener import Listener
 from orchestrator.client.submission import Submission
 from orchestrator.client.watch import Jobs, T, Waiter, Wake, Watch, checked_ids
+from orchestrator.db import accounts as ledger
 from orchestrator.db import borrowed, fleet, jobs
-from orchestrator.domain.errors import InvalidRequest, unknown_name
+from orchestrator.domain.accounts import Dimension, Erased, Estimate, Limits, Retried, Usage
+from orchestrator.domain.errors import ConfigError, InvalidRequest, unknown_name
 from orchestrator.domain.event import Event
 from orchestrator.domain.generation import Generation, Output, Status
-from orchestrator.domain.ids import ANY_OWNER, JobId, Scope, checked_id, not_found, scope
+from orchestrator.domain.ids import (
+    ANY_OWNER,
+    UNSET,
+    JobId,
+    Scope,
+    Unset,
+    checked_id,
+    checked_owner,
+    not_found,
+    scope,
+)
 from orchestrator.domain.request import JobOptions, JobRequest
+from orchestrator.domain.times import Moment
 from orchestrator.routing.lane import Lane
 from orchestrator.routing.waiting import explain_wait
 from orchestrator.settings import Settings
-from orchestrator.storage import keys
 
 MAX_PAGE = 10_000
 MAX_URL_SECONDS = 7 * 24 * 3600  # S3's own limit.
@@ -56,9 +71,13 @@ class Client:
         if connection is not None and borrowed.is_async(connection):
             raise TypeError("an async connection needs AsyncClient")
         submission = Submission(self._backend, requests)
-        query = submission.query()
-        result = self._backend.run(query) if connection is None else borrowed.run(connection, query)
-        return submission.finish(result)
+        if connection is None:
+            return submission.send()
+        return submission.finish(borrowed.run(connection, submission.query()))
+
+    def estimate(self, requests: Iterable[JobRequest]) -> Estimate:
+        """Check the requests as `enqueue_many` would, and say what they would cost."""
+        return Submission(self._backend, requests, dry_run=True).estimate()
 
     def get(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
         job_id = checked_id(job_id)
@@ -116,9 +135,13 @@ class Client:
         place = self._backend.run(jobs.place(self.get(job_id, owner=owner).id))
         if place is None:
             return None
-        if holdup := place.holdup():
-            return holdup
+        if place.holdup:
+            return place.holdup.reason
         return explain_wait(Lane.parse(place.lane), place.snapshot, self._backend.run(fleet.read()))
+
+    def place_in_line(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> int | None:
+        """Roughly which job of its route it will be to start, from 1. None unless it is due."""
+        return self._backend.run(jobs.place_in_line(self.get(job_id, owner=owner).id))
 
     def cancel(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
         """Cancel the job, unless it has finished. Either way, returns it as it now stands."""
@@ -132,21 +155,88 @@ class Client:
             raise InvalidRequest(
                 f"only a failed or cancelled job can be retried; it is {old.status}"
             )
-        inputs = [
-            self._backend.store.get(keys.input_key(old.owner, old.id, number, info.mime_type))
-            for number, info in enumerate(old.inputs, 1)
-        ]
-        return self.enqueue(
-            old.prompt,
-            route=old.route,
-            owner=old.owner,
-            key=f"retry:{old.id}",
-            priority=old.priority,
-            params=old.params,
-            metadata=old.metadata,
-            inputs=inputs,
-            mask=self._backend.store.get(keys.mask_key(old.owner, old.id)) if old.mask else None,
-        )
+        return Submission(self._backend, [bulk.request_to_retry(self._backend, old)]).send()[0]
+
+    def cancel_many(
+        self,
+        *,
+        route: str | Unset = UNSET,
+        owner: Scope = ANY_OWNER,
+        error_code: str | Unset = UNSET,
+        since: Moment | Unset = UNSET,
+        dry_run: bool = False,
+    ) -> int:
+        """Cancel the unfinished jobs that match every filter given. Says how many."""
+        wanted = bulk.checked_filter(self._backend, route, owner, error_code, since)
+        return bulk.cancel(self._backend, wanted, dry_run=dry_run)
+
+    def retry_many(
+        self,
+        *,
+        route: str | Unset = UNSET,
+        owner: Scope = ANY_OWNER,
+        error_code: str | Unset = UNSET,
+        since: Moment | Unset = UNSET,
+        status: Literal["failed", "cancelled"] = "failed",
+        dry_run: bool = False,
+    ) -> Retried:
+        """Retry the jobs that match every filter given, and have not been retried before."""
+        wanted = bulk.checked_filter(self._backend, route, owner, error_code, since)
+        return bulk.retry(self._backend, wanted, status, dry_run=dry_run)
+
+    def erase(self, job_id: JobId | Unset = UNSET, *, owner: Scope = ANY_OWNER) -> Erased:
+        """Cancel and delete a job or, with only `owner`, all of theirs. Usage totals are kept."""
+        if job_id is not UNSET:
+            return erasure.erase_job(self._backend, checked_id(job_id), scope(owner))
+        if owner is ANY_OWNER:
+            raise InvalidRequest("name a job or an owner to erase")
+        return erasure.erase_owner(self._backend, checked_owner(owner))
+
+    def usage(
+        self,
+        *,
+        owner: Scope = ANY_OWNER,
+        provider: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
+        by: Iterable[Dimension] = ("day", "owner", "provider"),
+        limit: int | None = None,
+    ) -> builtins.list[Usage]:
+        """Totals from `since` to `until`, both included. The latest and dearest come first."""
+        days = accounts.checked_day("since", since), accounts.checked_day("until", until)
+        if limit is not None and limit < 1:
+            raise InvalidRequest("limit must be 1 or more")
+        by = accounts.checked_dimensions(by)
+        return self._backend.run(ledger.usage(by, scope(owner), provider, *days, limit))
+
+    def limits(self, owner: str) -> Limits:
+        return self._backend.run(ledger.limits(checked_owner(owner)))
+
+    def set_limits(
+        self,
+        owner: str,
+        *,
+        max_running: float | Unset | None = UNSET,
+        max_queued: float | Unset | None = UNSET,
+        daily_budget: Decimal | float | str | Unset | None = UNSET,
+    ) -> Limits:
+        """Override the routes file, past any `apply`. None undoes it; `math.inf` is no limit."""
+        given = {"max_running": max_running, "max_queued": max_queued, "daily_budget": daily_budget}
+        query = ledger.set_limits(checked_owner(owner), accounts.limit_changes(given))
+        if problem := self._backend.run(query):
+            raise ConfigError(problem)
+        return self.limits(owner)
+
+    def disable_provider(self, name: str) -> None:
+        """Start no more attempts there until `enable_provider`, whatever `apply` loads."""
+        switches.disable(self._backend, name)
+
+    def enable_provider(self, name: str) -> None:
+        switches.enable(self._backend, name)
+
+    def reset_provider(self, name: str) -> None:
+        """Close its breakers, and end its pauses."""
+        switches.reset(self._backend, name)
 
     def read(self, output: Output, *, thumbnail: bool = False) -> bytes:
         """An image's bytes, or a text in UTF-8."""

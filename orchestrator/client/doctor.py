@@ -125,7 +125,7 @@ async def _provider(
     name: str, fleet: Fleet, members: list[Member], http: Http
 ) -> tuple[Result, str]:
     config = fleet.providers[name].config
-    if not config["enabled"]:
+    if not fleet.providers[name].enabled:
         return "ok", "disabled"
     if config["kind"] == LOCAL:
         return _local(name, fleet)

@@ -5,7 +5,7 @@ from typing import Any
 from orchestrator.client.backend import Backend
 from orchestrator.db import fleet as fleet_queries
 from orchestrator.db import reports
-from orchestrator.routing.fleet import Fleet
+from orchestrator.routing.fleet import Fleet, Outage
 from orchestrator.routing.snapshot import Member
 from orchestrator.routing.waiting import why_busy, why_down
 
@@ -14,14 +14,16 @@ def status(backend: Backend) -> dict[str, list[Any]]:
     fleet = backend.run(fleet_queries.read())
     snapshots = backend.run(fleet_queries.snapshots(fleet.routes.values()))
     workers, processes = workers_and_processes(backend)
+    budgets = {budget.provider: budget for budget in backend.run(reports.budgets())}
     return {
         "routes": backend.run(reports.routes()),
         "members": [
-            _member_state(member, route, fleet)
+            _member_state(member, route, fleet, budgets.get(member.provider))
             for route, snapshot_id in sorted(fleet.routes.items())
             for member in snapshots[snapshot_id].members
         ],
         "breakers": backend.run(reports.breakers()),
+        "budgets": [budget.model_dump(mode="json") for budget in budgets.values()],
         "workers": workers,
         "processes": processes,
     }
@@ -38,9 +40,19 @@ def workers_and_processes(backend: Backend) -> tuple[list[Any], list[Any]]:
     return workers, processes
 
 
-def _member_state(member: Member, route: str, fleet: Fleet) -> dict[str, Any]:
+def _member_state(
+    member: Member, route: str, fleet: Fleet, budget: reports.Budget | None
+) -> dict[str, Any]:
     outage = fleet.outage(member, route)
+    if budget and not outage and _is_spent(member, budget):
+        outage = Outage("its daily_budget is spent until midnight UTC")
     detail = why_down(outage) if outage else why_busy(member, fleet)
     state = "down" if outage else "busy" if detail else "up"
     fields = member.model_dump(include={"provider", "model", "tier", "weight"})
     return {"route": route, **fields, "state": state, "detail": detail}
+
+
+def _is_spent(member: Member, budget: reports.Budget) -> bool:
+    """Whether not even its cheapest call fits."""
+    left, tokens = budget.daily_budget - budget.spent_today, member.cost_per_million_tokens
+    return left < member.cost if member.cost else left <= 0 and tokens is not None

@@ -15,9 +15,19 @@ from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from orchestrator.client.backend import Backend
-from orchestrator.db import jobs
+from orchestrator.db import erasure, jobs
 from orchestrator.db.query import Query
-from orchestrator.domain.errors import InvalidRequest, KeyConflict, StorageError, unknown_name
+from orchestrator.domain.accounts import Estimate
+from orchestrator.domain.errors import (
+    BudgetExceeded,
+    DatabaseError,
+    InvalidRequest,
+    KeyConflict,
+    QueueFull,
+    Refused,
+    StorageError,
+    unknown_name,
+)
 from orchestrator.domain.generation import Generation, ImageInfo
 from orchestrator.domain.ids import checked_owner
 from orchestrator.domain.request import (
@@ -27,12 +37,19 @@ from orchestrator.domain.request import (
     PORTABLE_PARAMS,
     JobRequest,
 )
+from orchestrator.domain.times import checked_moment
 
 if TYPE_CHECKING:
     from orchestrator.client.inputs import Inputs
 
 _FIELDS = frozenset(JobRequest.__annotations__)
 _MAX_PROBLEMS = 100
+_REFUSALS = {
+    "invalid_request": InvalidRequest,
+    "key_conflict": KeyConflict,
+    "queue_full": QueueFull,
+    "over_budget": BudgetExceeded,
+}
 _NUL = re.compile(r"(?<!\\)(\\\\)*\\u0000")
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -49,26 +66,42 @@ class Submission:
         self._encoded: list[str] = []
         self._inputs: dict[int, Inputs] = {}
         self._seen: dict[Path, ImageInfo] = {}
+        self._uploads: list[str] = []
         backend.verify()
         self._read(requests)
         if self._inputs and not dry_run:
             self._upload_inputs()
 
     def query(self, *, dry_run: bool = False) -> Query[Any]:
-        return jobs.submit(f"[{','.join(self._encoded)}]", dry_run=dry_run or self._dry_run)
+        return jobs.submit(self._as_json(), dry_run=dry_run or self._dry_run)
+
+    def send(self) -> list[Generation]:
+        """On a connection of the client's own."""
+        return self.finish(self._backend.run(self.query()))
+
+    def estimate(self) -> Estimate:
+        result = self._backend.run(jobs.estimate(self._as_json()))
+        if "problems" in result:
+            raise self._refusal(result["problems"])
+        return Estimate.model_validate(result)
 
     def finish(self, result: Any) -> list[Generation]:
         """Turn the statement's answer into the jobs, or raise the refusal."""
         if "problems" in result:
-            self._discard_inputs(self._inputs)
+            self._end_uploads(discard=self._inputs)
             raise self._refusal(result["problems"])
-        self._discard_inputs(index for index in self._inputs if result["jobs"][index][2])
+        self._end_uploads(discard=(index for index in self._inputs if result["jobs"][index][2]))
         created_at = datetime.fromisoformat(result["created_at"])
-        self.repeats = sum(1 for _, _, original in result["jobs"] if original)
+        self.repeats = sum(1 for _, _, original, _ in result["jobs"] if original)
         return [
-            Generation.model_validate(original or _queued(row, job_id, route, created_at))
-            for row, (job_id, route, original) in zip(self._rows, result["jobs"], strict=True)
+            Generation.model_validate(original or _queued(row, job_id, route, created_at, start_at))
+            for row, (job_id, route, original, start_at) in zip(
+                self._rows, result["jobs"], strict=True
+            )
         ]
+
+    def _as_json(self) -> str:
+        return f"[{','.join(self._encoded)}]"
 
     def _read(self, requests: Iterable[Mapping[str, Any]]) -> None:
         problems: list[dict[str, Any]] = []
@@ -117,11 +150,14 @@ class Submission:
         store = self._backend.store
         new_ids = {
             index: job_id
-            for index, (job_id, _, original) in enumerate(planned["jobs"])
+            for index, (job_id, _, original, _) in enumerate(planned["jobs"])
             if not original
         }
         for index, job_id in new_ids.items():
             self._encoded[index] = _encode(self._rows[index] | {"id": job_id})
+        owners = {new_ids[i]: self._rows[i]["owner"] for i in self._inputs if i in new_ids}
+        self._backend.run(erasure.begin_uploads(owners))
+        self._uploads = list(owners)
 
         def upload(index: int) -> None:
             self._inputs[index].upload(store, self._rows[index]["owner"], new_ids[index])
@@ -130,23 +166,28 @@ class Submission:
             with ThreadPoolExecutor(8) as threads:
                 list(threads.map(upload, (i for i in self._inputs if i in new_ids)))
         except BaseException:
-            self._discard_inputs(self._inputs)
+            self._end_uploads(discard=self._inputs)
             raise
 
-    def _discard_inputs(self, indexes: Iterable[int]) -> None:
+    def _end_uploads(self, discard: Iterable[int]) -> None:
+        """Upkeep deletes whatever this fails to, and the inputs of jobs that are rolled back."""
+        if not self._uploads:
+            return
         with suppress(StorageError):
-            for index in indexes:
+            for index in discard:
                 for key in self._inputs[index].uploaded:
                     self._backend.store.delete(key)
+        with suppress(DatabaseError):
+            self._backend.run(erasure.end_uploads(self._uploads))
 
-    def _refusal(self, problems: list[dict[str, Any]]) -> InvalidRequest:
+    def _refusal(self, problems: list[dict[str, Any]]) -> Refused:
         by_index = sorted({problem["index"]: problem for problem in problems}.items())
         index, first = by_index[0]
         message = (
             first["message"] if len(self._rows) == 1 else f"request {index}: {first['message']}"
         )
-        error_type = KeyConflict if first["code"] == "key_conflict" else InvalidRequest
-        return error_type(message, {index: problem["message"] for index, problem in by_index})
+        reasons = {index: problem["message"] for index, problem in by_index}
+        return _REFUSALS[first["code"]](message, reasons)
 
 
 def _plain_fields(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,6 +199,12 @@ def _plain_fields(request: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("prompt", "route", "key", "priority"):
         if (value := request.get(name)) is not None:
             row[name] = _text(name, value)
+    if (start := request.get("start_at")) is not None:
+        moment = checked_moment("start_at", start)
+        if isinstance(moment, datetime):
+            row["start_at"] = moment.isoformat()
+        else:
+            row["start_in"] = max(moment.total_seconds(), 0)  # By the database's clock.
     for name in ("params", "metadata"):
         value = request.get(name) or {}
         if not isinstance(value, Mapping):
@@ -188,8 +235,9 @@ def _encoded(row: dict[str, Any]) -> str:
     return text
 
 
-def _queued(row: dict[str, Any], job_id: str, route: str, created_at: datetime) -> dict[str, Any]:
+def _queued(
+    row: dict[str, Any], job_id: str, route: str, created_at: datetime, start_at: str | None
+) -> dict[str, Any]:
     blank: dict[str, Any] = {"inputs": [], "warnings": [], "attempts": [], "outputs": []}
-    return (
-        blank | row | {"id": job_id, "status": "queued", "route": route, "created_at": created_at}
-    )
+    given = {"id": job_id, "route": route, "created_at": created_at, "start_at": start_at}
+    return blank | row | given | {"status": "queued"}

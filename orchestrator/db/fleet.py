@@ -13,11 +13,20 @@ def current_config() -> Query[Any]:
     return Query("SELECT orchestrator.current_config()::text", first_json)
 
 
-def apply_config(config: object) -> Query[Any]:
-    """Gives the configuration that was replaced."""
-    return Query(
-        "SELECT orchestrator.apply_config(%(new)s)::text", first_json, {"new": dump(config)}
-    )
+def apply_config(config: object, *, dry_run: bool) -> Query[Any]:
+    """Gives the `old` configuration, and the `problem` that kept it in place, if any."""
+    sql = "SELECT orchestrator.apply_config(%(new)s, %(dry_run)s)::text"
+    return Query(sql, first_json, {"new": dump(config), "dry_run": dry_run})
+
+
+def set_disabled(provider: str, disabled: bool) -> Query[None]:
+    sql = f"""UPDATE orchestrator.providers SET disabled = %(disabled)s WHERE name = %(provider)s
+              RETURNING pg_notify('{FLEET}', '')"""
+    return Query(sql, nothing, {"provider": provider, "disabled": disabled})
+
+
+def reset_circuits(provider: str) -> Query[None]:
+    return Query("SELECT orchestrator.reset_circuits(%(name)s)", nothing, {"name": provider})
 
 
 def read() -> Query[Fleet]:
@@ -28,7 +37,7 @@ def read() -> Query[Fleet]:
                        FROM orchestrator.routes),
             'providers', (
                 SELECT coalesce(json_object_agg(name, json_build_object(
-                    'config', config, 'revision', revision,
+                    'config', config, 'revision', revision, 'disabled', disabled,
                     'at_limit', (orchestrator.provider_room(p) <= 0) IS TRUE)), '{}')
                 FROM orchestrator.providers p),
             'breakers', ARRAY(

@@ -1,27 +1,35 @@
 """What a client asks about jobs."""
 
 from collections.abc import Collection
-from math import ceil
 from typing import Any
 
-from orchestrator.db.query import Query, first_json
+from orchestrator.db.query import Query, all_of, first, first_json
 from orchestrator.domain.generation import Generation, Record, Status
 from orchestrator.routing.snapshot import Snapshot
 
+# Each status has an index of its own, so that no listing searches through the others.
+_SOURCES = {
+    "queued": "queue WHERE true",
+    "running": "leases WHERE true",
+    "succeeded": "generations WHERE finished_at IS NOT NULL AND final_status = 'succeeded'",
+    "failed": "generations WHERE finished_at IS NOT NULL AND final_status = 'failed'",
+    "cancelled": "generations WHERE finished_at IS NOT NULL AND final_status = 'cancelled'",
+}
+
+
+class Holdup(Record):
+    """What holds a job back, other than its members."""
+
+    reason: str
+    lasting: bool  # Only a person, or a new day, can end it.
+
 
 class Place(Record):
-    """Where a queued job stands."""
+    """Where a queued job stands. Its `lane` marks the members that it cannot pay for."""
 
     lane: str
     snapshot: Snapshot
-    parked_for: float | None
-    owner_at_cap: bool
-
-    def holdup(self) -> str | None:
-        """What holds this job back, other than its members."""
-        if self.parked_for and self.parked_for > 0:
-            return f"it is backing off for {ceil(self.parked_for)} s after a failed attempt"
-        return "its owner is at max_running" if self.owner_at_cap else None
+    holdup: Holdup | None
 
 
 def submit(requests: str, *, dry_run: bool = False) -> Query[Any]:
@@ -29,6 +37,11 @@ def submit(requests: str, *, dry_run: bool = False) -> Query[Any]:
     sql = f"""SELECT CAST(orchestrator.submit(CAST(CAST(%(requests)s AS text) AS json), {dry_run})
               AS text)"""
     return Query(sql, first_json, {"requests": requests}, prepare=True)
+
+
+def estimate(requests: str) -> Query[Any]:
+    sql = "SELECT orchestrator.estimate(%(requests)s::json)::text"
+    return Query(sql, first_json, {"requests": requests})
 
 
 def get(ids: Collection[str], owner: str | None) -> Query[list[Generation]]:
@@ -53,18 +66,16 @@ def await_job(job_id: str, owner: str | None, channel: str) -> Query[set[str]]:
 def newest(
     status: Status | None, owner: str | None, before: str | None, limit: int
 ) -> Query[list[Generation]]:
-    # Live jobs come from their own narrow tables, so that history is not searched for them.
-    table = {"queued": "queue", "running": "leases"}.get(status or "", "generations")
-    filters = {
-        "final_status = %(status)s": status and table == "generations",
-        "owner = %(owner)s": owner,
-        "id < %(before)s::uuid": before,
-    }
-    where = " AND ".join(condition for condition, used in filters.items() if used) or "true"
+    where = all_of({"owner = %(owner)s": owner, "id < %(before)s::uuid": before})
+    sources = _SOURCES.values() if owner else ["generations WHERE true"]
+    pages = (
+        f"(SELECT id FROM orchestrator.{source} AND {where} ORDER BY id DESC LIMIT %(limit)s)"
+        for source in ([_SOURCES[status]] if status else sources)
+    )
     sql = f"""SELECT orchestrator.describe(id)::text FROM (
-                  SELECT id FROM orchestrator.{table} WHERE {where} ORDER BY id DESC LIMIT %(limit)s
-              ) page"""
-    params = {"status": status, "owner": owner, "before": before, "limit": limit}
+                  SELECT id FROM ({" UNION ALL ".join(pages)}) pages
+                  ORDER BY id DESC LIMIT %(limit)s) page"""
+    params = {"owner": owner, "before": before, "limit": limit}
     return Query(sql, _generations, params)
 
 
@@ -74,20 +85,14 @@ def cancel(job_id: str, owner: str | None) -> Query[list[Generation]]:
 
 
 def place(job_id: str) -> Query[Place | None]:
-    sql = """
-        SELECT json_build_object(
-            'lane', q.lane,
-            'snapshot', s.spec,
-            'parked_for', extract(epoch FROM q.parked_until - now()),
-            'owner_at_cap', (SELECT count(*) >= orchestrator.owner_cap(q.owner)
-                             FROM orchestrator.leases l WHERE l.owner = q.owner) IS TRUE)::text
-        FROM orchestrator.queue q
-        JOIN orchestrator.generations g USING (id)
-        JOIN orchestrator.snapshots s ON s.id = g.snapshot_id
-        WHERE q.id = %(id)s"""
-    return Query(
-        sql, lambda rows: Place.model_validate_json(rows[0]) if rows else None, {"id": job_id}
-    )
+    def read(rows: list[str | None]) -> Place | None:
+        return Place.model_validate_json(rows[0]) if rows[0] else None
+
+    return Query("SELECT orchestrator.place_of(%(id)s)::text", read, {"id": job_id})
+
+
+def place_in_line(job_id: str) -> Query[int | None]:
+    return Query("SELECT orchestrator.place_in_line(%(id)s)", first, {"id": job_id})
 
 
 def id_array(ids: Collection[str]) -> str:

@@ -35,7 +35,9 @@ class Claimed(Record):
     work: dict[str, str] | None
     lanes: list[str]
     any_left: bool
-    any_parked: bool
+    # Whether any job waits for a time, a slot of its owner's or a budget.
+    any_aside: bool
+    again: bool
 
 
 class Taken(Record):
@@ -87,6 +89,12 @@ def hand_back(jobs: Sequence[HandedBack]) -> Query[list[int]]:
     return Query(
         sql, first_json, {**_held([job.lease for job in jobs]), "useless_keys": useless_keys}
     )
+
+
+def hung_up(job_ids: Sequence[str]) -> Query[list[int]]:
+    """Free the slots that the calls of these stopped jobs have kept."""
+    sql = "DELETE FROM orchestrator.hangups WHERE generation_id = ANY (%(ids)s::uuid[])"
+    return Query(sql, lambda _: [], {"ids": id_array(job_ids)})
 
 
 def book_call(provider: str) -> Query[float]:

@@ -24,6 +24,11 @@ def dump(value: object) -> str:
     return to_json(value).decode()
 
 
+def all_of(conditions: Mapping[str, object]) -> str:
+    """The conditions that are in use. Leaving the others out lets the planner pick an index."""
+    return " AND ".join(condition for condition, used in conditions.items() if used) or "true"
+
+
 def nothing(values: list[Any]) -> None:
     return None
 

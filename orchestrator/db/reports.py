@@ -3,24 +3,35 @@
 from typing import Any
 
 from orchestrator.db.query import Query, each_json, first_json
+from orchestrator.domain.generation import Money, Record
+
+
+class Budget(Record):
+    provider: str
+    daily_budget: Money
+    spent_today: Money
+    reserved: Money
 
 
 def routes() -> Query[list[Any]]:
-    # Ids begin with their time in milliseconds, so the last hour is a range of the primary key.
     sql = """
         SELECT to_json(depth)::text FROM (
-            SELECT route, queued, backing_off, running, oldest_queued_at,
-                   coalesce(succeeded, 0) AS succeeded_last_hour,
-                   coalesce(failed, 0) AS failed_last_hour
-            FROM orchestrator.queue_depth LEFT JOIN (
-                SELECT route, count(*) FILTER (WHERE final_status = 'succeeded') AS succeeded,
-                       count(*) FILTER (WHERE final_status = 'failed') AS failed
+            SELECT * FROM orchestrator.queue_depth d, LATERAL (
+                SELECT count(*) FILTER (WHERE final_status = 'succeeded') AS succeeded_last_hour,
+                       count(*) FILTER (WHERE final_status = 'failed') AS failed_last_hour
                 FROM orchestrator.generations
-                WHERE id > (SELECT rpad(lpad(to_hex(
-                    (extract(epoch FROM now()) * 1000)::bigint - 3600000), 12, '0'), 32, '0')::uuid)
-                GROUP BY route) recent USING (route)
+                WHERE route = d.route COLLATE "C" AND finished_at > now() - interval '1 h') recent
             ORDER BY route) depth"""
     return Query(sql, each_json)
+
+
+def budgets() -> Query[list[Budget]]:
+    sql = """
+        SELECT json_build_object('provider', name, 'daily_budget', budget::text,
+                                 'spent_today', spent::text, 'reserved', reserved::text)::text
+        FROM orchestrator.providers, orchestrator.provider_purse(name, true)
+        WHERE budget IS NOT NULL ORDER BY name"""
+    return Query(sql, lambda rows: list(map(Budget.model_validate_json, rows)))
 
 
 def breakers() -> Query[list[Any]]:

@@ -7,6 +7,7 @@ from sqlalchemy import (
     Boolean,
     CheckConstraint,
     Column,
+    Date,
     DateTime,
     ForeignKey,
     Index,
@@ -39,6 +40,11 @@ def key(name: str, kind: Any) -> Column[Any]:
     return Column(name, kind, primary_key=True)
 
 
+def partial_index(name: str, *columns: str, where: str, **options: Any) -> Index:
+    """`where` also keeps other statements off it: for an empty table, every index looks as good."""
+    return Index(name, *columns, postgresql_where=text(where), **options)
+
+
 def live_job() -> list[Column[Any]]:
     """What a job carries between `queue` and `leases`."""
     return [
@@ -50,6 +56,7 @@ def live_job() -> list[Column[Any]]:
         required("attempts", Integer),  # Its rows in `calls`.
         required("spent", Integer),  # Those that count against max_failover.
         required("deadline", Time),
+        required("quotes", ARRAY(Numeric)),  # The most that each member may charge, or NULL.
     ]
 
 
@@ -67,6 +74,7 @@ Table(
     key("name", Name),
     required("config", JSONB),
     required("revision", Integer),
+    required("disabled", Boolean, "false"),  # By an operator, which outlasts `apply`.
 )
 
 # Never changed or deleted. Jobs have no foreign key here, because every enqueue of a route
@@ -86,7 +94,17 @@ Table(
     Column("snapshot_id", Integer, ForeignKey("snapshots.id"), nullable=False),
 )
 
-Table("owner_limits", metadata, key("owner", Name), Column("max_running", Integer))
+# 'Infinity' is no limit. NULL leaves the limit to the next row that applies.
+Table(
+    "owner_limits",
+    metadata,
+    key("owner", Name),
+    key("from_file", Boolean),
+    Column("max_running", Numeric),
+    Column("max_queued", Numeric),
+    Column("daily_budget", Numeric),
+    partial_index("owner_limits_budgeted", "daily_budget", where="daily_budget < 'Infinity'"),
+)
 
 # History: written at enqueue and once more at the end. Until then the status is told by which
 # of `queue` and `leases` has the job.
@@ -106,6 +124,7 @@ Table(
     Column("mask", JSONB),
     required("metadata", JSONB),
     required("created_at", Time),
+    Column("start_at", Time),
     Column("final_status", Text),
     Column("finished_at", Time),
     Column("error", JSONB),
@@ -114,15 +133,17 @@ Table(
     CheckConstraint(
         "final_status IN ('succeeded', 'failed', 'cancelled')", name="generations_final_status"
     ),
-    Index("generations_by_owner", "owner", "id"),
-    Index(
-        "generations_by_key", "owner", "key", unique=True, postgresql_where=text("key IS NOT NULL")
+    partial_index("generations_by_key", "owner", "key", where="key IS NOT NULL", unique=True),
+    # Live jobs are found through their own tables, so an enqueue writes none of these.
+    partial_index("generations_by_status", "final_status", "id", where="final_status IS NOT NULL"),
+    partial_index(
+        "generations_by_owner", "owner", "final_status", "id", where="finished_at IS NOT NULL"
     ),
-    Index(
-        "generations_unsuccessful",
-        "final_status",
-        "id",
-        postgresql_where=text("final_status IN ('failed', 'cancelled')"),
+    partial_index(
+        "generations_by_end",
+        *("route", "finished_at"),
+        where="finished_at IS NOT NULL",
+        postgresql_include=["final_status"],
     ),
 )
 
@@ -142,7 +163,11 @@ Table(
     required("counted", Boolean, "true"),
     required("repeats", Integer, "1"),
     required("billed", Text, "'maybe'"),
-    Column("cost", Numeric),
+    Column("cost", Numeric),  # Until it ends, what was reserved.
+    required("cost_status", Text),
+    required("outputs", Integer, "0"),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
     Column("latency_ms", BigInteger),
     Column("error", JSONB),
     Column("usage", JSONB),
@@ -156,13 +181,38 @@ Table(
     *live_job(),
     required("expires_at", Time),  # The deadline, or queue_timeout before the first attempt.
     Column("parked_until", Time),  # Backing off, outside the index that claims read.
-    Index(
-        "queue_ready",
-        *("lane", "priority", "owner", "ready_at", "id"),
-        postgresql_where=text("parked_until IS NULL"),
+    partial_index(
+        "queue_ready", "lane", "priority", "owner", "ready_at", "id", where="parked_until IS NULL"
     ),
-    Index("queue_parked", "parked_until", postgresql_where=text("parked_until IS NOT NULL")),
-    Index("queue_expiry", "expires_at"),
+    partial_index("queue_parked", "parked_until", where="parked_until IS NOT NULL"),
+    Index("queue_expiry", "lane", "expires_at"),
+    partial_index("queue_by_owner", "owner", "id", where="owner IS NOT NULL"),
+    partial_index("queue_tried", "lane", "ready_at", where="attempts > 0"),
+)
+
+# At least one row for each owner with jobs in a lane at a priority. A unique key would have
+# enqueues wait for each other. A row with no lane asks for its owner's lines to be reopened.
+Table(
+    "lines",
+    metadata,
+    required("lane", Name),
+    required("priority", SmallInteger),
+    required("owner", Name),
+    Column("offered_as", Name),  # Its lane, less the members that it cannot pay for. NULL if held.
+    Column("why", Text),  # It was set aside for its `start`, its `running` jobs or its `budget`.
+    Column("until", Time),
+    partial_index("lines_open", "offered_as", "priority", "owner", where="offered_as IS NOT NULL"),
+    partial_index("lines_aside", "owner", where="why IS NOT NULL"),
+    partial_index("lines_due", "until", where="until IS NOT NULL"),
+)
+
+# Changes in the number of queued jobs. Their sum is the depth, and upkeep adds them up.
+Table(
+    "depths",
+    metadata,
+    required("snapshot_id", Integer),
+    required("jobs", BigInteger),
+    Index("depths_by_snapshot", "snapshot_id"),
 )
 
 # A row is one slot of its owner and its provider. Caps count rows, so no slot can leak.
@@ -176,6 +226,8 @@ Table(
     required("model", Name),
     required("key_id", Name),
     required("probe", Boolean),
+    Column("reserved", Numeric),  # Its member's quote, which budgets count while it runs.
+    required("granted_in", BigInteger),  # See this_database().
     required("started_at", Time),
     required("duration", Interval),
     required("expires_at", Time),  # Not indexed, so that a renewal touches no index.
@@ -184,7 +236,7 @@ Table(
     Column("useless_key", Name),  # It could not poll the job, so others get the next chance.
     Index("leases_by_owner", "owner"),
     Index("leases_by_provider", "provider"),
-    Index("leases_unheld", "started_at", postgresql_where=text("token IS NULL")),
+    partial_index("leases_unheld", "started_at", where="token IS NULL"),
 )
 
 # Remote jobs that nobody waits for any more, until a worker has cancelled them.
@@ -198,6 +250,59 @@ Table(
     required("since", Time),
     required("due_at", Time),
     Index("unwanted_due", "due_at"),
+)
+
+# Calls of stopped jobs. Each keeps its provider's slot until its worker has hung up, or died.
+Table(
+    "hangups",
+    metadata,
+    key("generation_id", Uuid),
+    required("provider", Name),
+    required("expires_at", Time),
+    Index("hangups_by_provider", "provider", "expires_at"),
+)
+
+# Totals of the attempts that were or may have been billed, by the UTC day on which they began.
+# The owner '' has each provider's total. Nothing here is erased.
+Table(
+    "ledger",
+    metadata,
+    key("owner", Name),
+    key("day", Date),
+    key("provider", Name),
+    required("attempts", BigInteger),
+    required("outputs", BigInteger),
+    required("input_tokens", Numeric),
+    required("output_tokens", Numeric),
+    required("known", Numeric),
+    required("estimated", Numeric),
+    required("possibly_billed", Numeric),
+    required("unpriced", BigInteger),
+    partial_index("ledger_by_day", "day", where="owner <> ''"),
+)
+
+# Inputs that are in the store ahead of their job, until it is known whether that was committed.
+Table(
+    "uploads",
+    metadata,
+    key("generation_id", Uuid),
+    required("owner", Name),
+    required("begun_in", BigInteger),
+    required("due_at", Time),
+    Index("uploads_due", "due_at"),
+)
+
+# Folders of the store that are to be emptied.
+Table(
+    "litter",
+    metadata,
+    key("generation_id", Uuid),
+    key("part", Name),  # `inputs`, `outputs`, or the token of one lease.
+    required("owner", Name),
+    required("may_grow", Boolean),
+    required("since", Time),
+    required("due_at", Time),
+    Index("litter_due", "due_at"),
 )
 
 # Who follows a job's events. Any role may LISTEN, so each client names a channel that only those
@@ -229,6 +334,7 @@ Table(
     key("priority", SmallInteger),
     key("overflow", Boolean),
     required("owner", Name),
+    required("round_began", Time),
 )
 
 # Calls started in each recent second, for providers with requests_per_minute.

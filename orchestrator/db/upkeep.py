@@ -1,32 +1,49 @@
 """The statements behind a worker's upkeep duties."""
 
-from typing import Any
-
 from orchestrator.db.query import Query, first, first_json, nothing
+from orchestrator.domain.generation import Record
 
 BATCH = 2000
 
 
-def live_lanes(*, parked_too: bool = False) -> Query[Any]:
-    """Gives the lanes with a job that is `queued`, with one `overdue`, and with one `running`.
+class Waiting(Record):
+    """Queued jobs of a lane. Where their line is held, `held_job` is the first of one."""
 
-    `unheld` has the lane and member of each polled job that waits for a worker to resume it.
-    """
-    sql = f"""
-        SELECT json_build_object(
-            'queued', ARRAY(SELECT lane FROM orchestrator.ready_lanes() UNION
-                            SELECT lane FROM orchestrator.queue
-                            WHERE {parked_too} AND parked_until > '-infinity'),
-            'overdue', ARRAY(SELECT DISTINCT lane FROM (
-                SELECT lane FROM orchestrator.queue WHERE expires_at <= now()
-                ORDER BY expires_at LIMIT {BATCH}) overdue),
-            'running', ARRAY(SELECT DISTINCT lane FROM orchestrator.leases WHERE token IS NOT NULL),
-            'unheld', ARRAY(SELECT DISTINCT jsonb_build_array(lane, member)
-                            FROM orchestrator.leases WHERE token IS NULL))::text"""
+    lane: str
+    held_job: str | None
+    lasting: bool
+
+
+class Left(Record):
+    waiting: list[Waiting]
+    running: list[str]
+    # The lane and member of each polled job that waits for a worker to resume it.
+    unheld: list[tuple[str, int]]
+
+
+def queued_lanes() -> Query[dict[str, bool]]:
+    """Each lane that has a job, and whether one of them is overdue."""
+    sql = """SELECT coalesce(json_object_agg(lane, expires_at <= now()), '{}')::text
+             FROM orchestrator.queued_lanes()"""
     return Query(sql, first_json)
 
 
+def jobs_left() -> Query[Left]:
+    sql = """
+        SELECT json_build_object(
+            'waiting', orchestrator.lanes_left(),
+            'running', ARRAY(SELECT DISTINCT lane FROM orchestrator.leases WHERE token IS NOT NULL),
+            'unheld', ARRAY(SELECT DISTINCT jsonb_build_array(lane, member)
+                            FROM orchestrator.leases WHERE token IS NULL))::text"""
+    return Query(sql, lambda rows: Left.model_validate_json(rows[0]))
+
+
+def stop_overdue() -> Query[int]:
+    return Query("SELECT orchestrator.stop_overdue()", first)
+
+
 def fail_overdue(lane: str, message: str) -> Query[int]:
+    """`message` is what its members say. A job that is held for a reason of its own gets that."""
     sql = f"""
         SELECT orchestrator.fail_queued(ARRAY(
             SELECT id FROM orchestrator.queue WHERE expires_at <= now() AND lane = %(lane)s
@@ -52,13 +69,19 @@ def forget_stale_rows() -> Query[None]:
         DELETE FROM orchestrator.watchers WHERE expires_at < now();
         DELETE FROM orchestrator.waiters WHERE since < now() - interval '1 min';
         DELETE FROM orchestrator.unwanted WHERE since < now() - interval '1 day';
-        DELETE FROM orchestrator.turns WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM orchestrator.turns
-            WHERE lane <> ALL (ARRAY(SELECT lane FROM orchestrator.ready_lanes()))
-            FOR UPDATE SKIP LOCKED));
+        DELETE FROM orchestrator.hangups WHERE expires_at < now();
         SELECT orchestrator.forget_replaced_keys()"""
     return Query(sql, nothing)
 
 
+def forget_empty_lanes() -> Query[None]:
+    return Query("SELECT orchestrator.forget_empty_lanes()", nothing)
+
+
+def fold_depths() -> Query[None]:
+    return Query("SELECT orchestrator.fold_depths()", nothing)
+
+
 def vacuum() -> Query[None]:
-    return Query("VACUUM (SKIP_LOCKED) orchestrator.queue, orchestrator.leases", nothing)
+    tables = ", ".join(f"orchestrator.{name}" for name in ("queue", "leases", "lines", "depths"))
+    return Query(f"VACUUM (SKIP_LOCKED) {tables}", nothing)

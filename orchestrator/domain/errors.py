@@ -12,8 +12,8 @@ class ConfigError(OrchestratorError):
     """The settings, the routes file or the schema version must be mended."""
 
 
-class InvalidRequest(OrchestratorError):
-    """The request was refused, and nothing was changed.
+class Refused(OrchestratorError):
+    """Nothing was changed.
 
     For an enqueue, `problems` maps the index of each refused request to the reason.
     """
@@ -23,8 +23,24 @@ class InvalidRequest(OrchestratorError):
         self.problems = dict(problems or {})
 
 
+class InvalidRequest(Refused):
+    """The request must be mended."""
+
+
 class KeyConflict(InvalidRequest):
     """The owner has already used this key for a different request."""
+
+
+class LimitReached(Refused):
+    """The request is sound, and may be taken later."""
+
+
+class QueueFull(LimitReached):
+    """The route or the owner is at its max_queued."""
+
+
+class BudgetExceeded(LimitReached):
+    """What is left of today's budgets pays for none of the job's members."""
 
 
 class NotFound(OrchestratorError):

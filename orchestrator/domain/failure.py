@@ -19,6 +19,9 @@ Code = Literal[
     "internal",
 ]
 
+# What only a whole job can fail with.
+JOB_CODES = ("failover_exhausted", "route_unavailable", "queue_timeout", "deadline_exceeded")
+
 # Faults of one account rather than of the provider. They do not pass by themselves.
 ACCOUNT_FAULTS = frozenset({"unauthorized", "quota", "model_not_found"})
 

@@ -2,16 +2,33 @@
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from orchestrator.domain.request import Priority
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome = Literal["running", "succeeded", "failed", "cancelled", "unknown"]
 Billed = Literal["yes", "no", "maybe"]
+CostStatus = Literal["known", "estimated", "possibly_billed", "unpriced"]
 MediaKind = Literal["image", "text"]
+
+
+def plain_amount(amount: Decimal) -> str:
+    """With its cents and no further zeros, and never with an exponent."""
+    whole, _, decimals = f"{amount:f}".partition(".")
+    return f"{whole}.{decimals.rstrip('0'):0<2}"
+
+
+# USD. It is text in JSON, where a number would be read as a float.
+Money = Annotated[Decimal, PlainSerializer(plain_amount, return_type=str, when_used="json")]
 
 
 class Record(BaseModel):
@@ -69,7 +86,10 @@ class Attempt(Record):
     counted: bool
     repeats: int
     billed: Billed
-    cost: Decimal | None
+    cost: Money | None
+    cost_status: CostStatus
+    input_tokens: int | None
+    output_tokens: int | None
     usage: dict[str, Any] | None
     request_id: str | None
     started_at: datetime
@@ -91,6 +111,7 @@ class Generation(Record):
     warnings: list[str]
     error: Error | None = None
     created_at: datetime
+    start_at: datetime | None = None
     finished_at: datetime | None = None
     attempts: list[Attempt]
     outputs: list[Output]

@@ -1,6 +1,7 @@
 """Job ids and owners, as callers give them."""
 
 from enum import Enum
+from typing import Final
 from uuid import UUID
 
 from orchestrator.domain.errors import InvalidRequest, NotFound
@@ -16,6 +17,15 @@ class Unscoped(Enum):
 
 ANY_OWNER = Unscoped.ANY_OWNER
 Scope = str | Unscoped
+
+
+class Unset(Enum):
+    """The default of an argument for which None has a meaning of its own, or would be a mistake."""
+
+    UNSET = "unset"
+
+
+UNSET: Final = Unset.UNSET
 
 
 def checked_id(job_id: JobId) -> str:

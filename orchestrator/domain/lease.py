@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from orchestrator.domain.generation import Billed, Error, ImageInfo, Outcome, Output, Record
+from orchestrator.domain.generation import (
+    Billed,
+    CostStatus,
+    Error,
+    ImageInfo,
+    Outcome,
+    Output,
+    Record,
+)
 
 
 class RemoteJob(Record):
@@ -35,6 +43,8 @@ class Lease(Record):
     probe: bool
     attempt: int
     spent: int
+    # The most that it may cost, if its member has a price that bounds it.
+    reserved: Decimal | None = None
     polled: Polled | None = None
 
 
@@ -49,6 +59,14 @@ class Work(Record):
     # What earlier holders of this lease submitted, by part.
     remote_jobs: dict[int, RemoteJob] | None
     watched: bool
+
+
+class Litter(Record):
+    """A folder that no job needs. `part` is `inputs`, `outputs`, or the token of one lease."""
+
+    job: str
+    owner: str
+    part: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +99,10 @@ class Settlement:
     outcome: Outcome
     billed: Billed
     cost: Decimal | None = None
+    cost_status: CostStatus = "unpriced"
+    outputs_made: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
     latency_ms: int | None = None
     attempt_error: Error | None = None
     counted: bool = True

@@ -1,6 +1,7 @@
 """What a caller may ask for."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import IO, Any, Literal, TypedDict
 
@@ -17,6 +18,8 @@ MAX_IMAGE_BYTES = 50_000_000
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_BATCH_JOBS = 500_000
 MAX_BATCH_BYTES = 200_000_000
+MAX_LIMIT = 1_000_000_000
+MONEY_PLACES = 12
 
 
 class JobOptions(TypedDict, total=False):
@@ -24,6 +27,7 @@ class JobOptions(TypedDict, total=False):
     owner: str
     key: str | None
     priority: Priority
+    start_at: datetime | timedelta | None
     inputs: Sequence[ImageSource]
     mask: ImageSource | None
     size: str | None

@@ -29,6 +29,10 @@ class Receipt:
     may_be_sent: bool = False
     # Told to the caller if the call succeeds.
     warnings: list[str] = field(default_factory=list)
+    # For a whole attempt: how many outputs were asked of calls that gave none but may be billed,
+    # and whether a call that did give some has no token counts.
+    in_doubt: int = 0
+    uncounted: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Splits a job into the calls that its member needs, and puts their results together again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from uuid import uuid4
@@ -8,6 +8,7 @@ from uuid import uuid4
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.lease import RemoteJob
 from orchestrator.providers.call import Answer, Call, Receipt
+from orchestrator.providers.tokens import read_tokens
 from orchestrator.routing.snapshot import Member
 
 
@@ -21,6 +22,13 @@ class Part:
     was_accepted: bool = False
     # While it is on its way to the provider, or its result on the way back.
     in_transit: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it gave nothing, and yet may be billed."""
+        if isinstance(self.result, Failure):
+            return self.result.billed != "no"
+        return self.result is None and (self.in_transit or self.was_accepted)
 
     def accept(self, job: RemoteJob) -> None:
         self.remote_job, self.call.receipt.request_id = job, job.id
@@ -58,9 +66,13 @@ def joined_answer(parts: Sequence[Part]) -> Answer | None:
     )
 
 
-def gravest(failures: Iterable[Failure]) -> Failure:
+def gravest(failures: Sequence[Failure]) -> Failure:
     """A refused prompt must not be shopped around, nor a call that may be billed go uncounted."""
-    return max(failures, key=lambda f: (f.code == "content_policy", f.lost, f.billed != "no"))
+    worst = max(failures, key=lambda f: (f.code == "content_policy", f.lost, f.billed != "no"))
+    worst = worst.without_traceback()
+    if worst.billed == "no" and any(failure.billed != "no" for failure in failures):
+        worst.billed = "maybe"
+    return worst
 
 
 def joined_receipt(parts: Sequence[Part]) -> Receipt:
@@ -72,7 +84,14 @@ def joined_receipt(parts: Sequence[Part]) -> Receipt:
         warnings += receipt.warnings
         if isinstance(part.result, Failure):
             warnings.append(f"one of {len(parts)} calls failed: {part.result.message}")
-    return Receipt(", ".join(ids) or None, usage, warnings=warnings)
+    answered = (part.call.receipt for part in parts if isinstance(part.result, Answer))
+    return Receipt(
+        ", ".join(ids) or None,
+        usage,
+        warnings=warnings,
+        in_doubt=sum(part.call.n for part in parts if part.is_in_doubt),
+        uncounted=len(parts) > 1 and not all(read_tokens(each.usage) for each in answered),
+    )
 
 
 def params_for(whole: dict[str, Any], first: int, n: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.lease import RemoteJob
@@ -59,9 +60,10 @@ class Purchase:
 
     def receipt(self) -> Receipt:
         whole, scrubber = parts.joined_receipt(self._parts), self._holder.provider().scrubber
-        return Receipt(
-            whole.request_id and scrubber.one_line(whole.request_id),
-            scrubber.figures(whole.usage),
+        return replace(
+            whole,
+            request_id=whole.request_id and scrubber.one_line(whole.request_id),
+            usage=scrubber.figures(whole.usage),
             warnings=[scrubber.one_line(warning) for warning in whole.warnings],
         )
 
@@ -78,8 +80,8 @@ class Purchase:
                 part.result = None
         if answer := self.answer_so_far():
             return answer
-        failures = (part.result for part in self._parts if isinstance(part.result, Failure))
-        raise parts.gravest(failures).without_traceback()
+        failures = [part.result for part in self._parts if isinstance(part.result, Failure)]
+        raise parts.gravest(failures)
 
     async def finish_submits(self) -> None:
         """After `run` is cancelled, wait for the ids of the remote jobs that it was starting."""

@@ -1,7 +1,6 @@
 """The tables of a routes file. Each provider kind extends `ProviderEntry` and `MemberEntry`."""
 
 import re
-from decimal import Decimal
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -15,8 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from orchestrator.domain.generation import MediaKind
-from orchestrator.domain.request import MAX_INPUTS
+from orchestrator.domain.errors import unknown_name
+from orchestrator.domain.generation import MediaKind, Money
+from orchestrator.domain.request import MAX_INPUTS, MAX_LIMIT, MONEY_PLACES
 from orchestrator.routing.abilities import Abilities
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -34,6 +34,13 @@ def _to_seconds(value: object) -> object:
     return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
+def _with_its_unit(value: object) -> object:
+    # Whoever writes 30 means days, and would lose every job that ended 30 seconds ago.
+    if not isinstance(value, str):
+        raise ValueError('expected a time with its unit, such as "30d" or "12h"')
+    return _to_seconds(value)
+
+
 def _not_reserved(name: str) -> str:
     if name in RESERVED_FIELDS:
         raise ValueError(f"{name!r} is set by the orchestrator itself")
@@ -48,7 +55,10 @@ def _host_and_port(value: str) -> str:
 
 Seconds = Annotated[float, BeforeValidator(_to_seconds), Field(ge=0, le=365 * 86400)]
 Period = Annotated[Seconds, Field(gt=0)]
-Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
+Retention = Annotated[float, BeforeValidator(_with_its_unit), Field(gt=0, le=36_500 * 86400)]
+Count = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
+Allowance = Annotated[int, Field(ge=0, le=MAX_LIMIT)]
+Dollars = Annotated[Money, Field(ge=0, le=MAX_LIMIT, decimal_places=MONEY_PLACES, strict=False)]
 BodyField = Annotated[str, AfterValidator(_not_reserved)]
 
 
@@ -65,6 +75,7 @@ class ProviderEntry(Entry):
     run_timeout: Period = 1800
     max_concurrency: Count | None = None
     requests_per_minute: Count | None = None
+    daily_budget: Dollars | None = None
     download_hosts: list[Annotated[str, AfterValidator(_host_and_port)]] = Field(default=[])
 
     @field_validator("api_key_env")
@@ -96,12 +107,35 @@ class ProviderEntry(Entry):
         raise NotImplementedError
 
 
+class TokenPrice(Entry):
+    """USD for a million tokens."""
+
+    input: Dollars
+    output: Dollars
+    cached_input: Dollars | None = None
+    # What a budget reserves for each input image.
+    tokens_per_image: int = Field(default=6000, ge=0, le=1_000_000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_keys(cls, table: object) -> object:
+        if not isinstance(table, dict):
+            raise ValueError("expected a table such as { input = 0.15, output = 0.60 }")
+        for key in table.keys() - cls.model_fields.keys():
+            raise ValueError(unknown_name("key", key, cls.model_fields))
+        for key in {"input", "output"} - table.keys():
+            raise ValueError(f"{key} is missing")
+        return table
+
+
 class MemberEntry(Entry):
     provider: str
     model: str = Field(min_length=1, max_length=300)
     tier: int = Field(default=0, ge=0)
     weight: float = Field(default=1, ge=0.000001, le=1_000_000)
-    cost: Decimal | None = Field(default=None, ge=0, strict=False)
+    cost: Dollars | None = None
+    cost_per_million_tokens: TokenPrice | None = None
+    max_tokens: int | None = Field(default=None, ge=1, le=10_000_000)
     extra_body: dict[BodyField, JsonValue] = Field(default={})
     supports: list[str] = Field(default=[])
     lacks: list[str] = Field(default=[])
@@ -118,6 +152,8 @@ class RouteEntry(Entry):
     overflow_after: Seconds | None = None
     deadline: Period = 24 * 3600
     queue_timeout: Period | None = None
+    max_queued: Allowance | None = None
+    retention: Retention | None = None
     allow_params: list[BodyField] = Field(default=[])
     template: str = "{prompt}"
 
@@ -130,4 +166,6 @@ class RouteEntry(Entry):
 
 
 class OwnerEntry(Entry):
-    max_running: Count | None = None
+    max_running: Allowance | None = None
+    max_queued: Allowance | None = None
+    daily_budget: Dollars | None = None

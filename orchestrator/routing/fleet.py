@@ -21,6 +21,12 @@ class LiveProvider(Record):
     revision: int
     # Its max_concurrency or requests_per_minute is used up.
     at_limit: bool
+    # By an operator, whatever its entry says.
+    disabled: bool = False
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.config["enabled"]) and not self.disabled
 
 
 class Breaker(Record):
@@ -53,6 +59,7 @@ class Advert(Record):
 
 @dataclass(frozen=True)
 class Outage:
+    # It is stored with other owners' jobs, so it never quotes the provider, who may quote a prompt.
     cause: str
     breaker: Breaker | None = None
 
@@ -92,8 +99,9 @@ class Fleet(Record):
         provider = self.providers.get(member.provider)
         if provider is None:
             return Outage("its provider was removed")
-        if not provider.config["enabled"]:
-            return Outage("it is disabled")
+        if not provider.enabled:
+            by_hand = f"; `orchestrator enable {member.provider}` undoes that"
+            return Outage("it is disabled" + (by_hand if provider.config["enabled"] else ""))
         workers = [advert for advert in self.adverts if advert.serves(route)]
         if not workers:
             return Outage("no worker serves its route")
@@ -109,7 +117,8 @@ class Fleet(Record):
         # A new key's first call is waited for, so that it sends no jobs to a dearer tier.
         if len(breakers) < len(keys) or any(b.changed_ago is None for b in breakers):
             return None
-        return Outage(f"its breaker is open ({breakers[0].error})", breakers[0])
+        code = breakers[0].error and breakers[0].error.code
+        return Outage(f"its breaker is open ({code})", breakers[0])
 
     def outages(self, lane: Lane, snapshot: Snapshot) -> list[Outage]:
         """The outage of each of the lane's members, or nothing if any of them is up."""

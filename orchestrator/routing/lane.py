@@ -10,6 +10,8 @@ from typing import Self
 NEW = "n"
 TRIED = "t"
 UNUSABLE = "-"
+# Only in the lane that a line is offered as, for as long as a budget is short.
+OVER_BUDGET = "$"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +29,7 @@ class Lane:
 
     @property
     def usable(self) -> list[int]:
-        return [index for index, mark in enumerate(self.marks) if mark != UNUSABLE]
+        return [index for index, mark in enumerate(self.marks) if mark in (NEW, TRIED)]
 
     def was_tried(self, member: int) -> bool:
         return self.marks[member] == TRIED

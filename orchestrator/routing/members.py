@@ -1,12 +1,17 @@
 """Works out what each member of a route can honour, from its kind and its own entry."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from orchestrator.domain.errors import unknown_name
 from orchestrator.domain.request import FEATURES
 from orchestrator.routing.abilities import Abilities
 from orchestrator.routing.entries import MemberEntry
 from orchestrator.routing.snapshot import Member
+
+# What providers call the number of outputs, and the limit on their tokens.
+_COUNT_FIELDS = ("n", "num_outputs", "num_images", "batch_size", "candidateCount")
+_TOKEN_FIELDS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "maxOutputTokens")
 
 
 def unclaimed_params(
@@ -47,6 +52,10 @@ def to_member(
         tier=entry.tier,
         weight=entry.weight,
         cost=entry.cost,
+        cost_per_million_tokens=entry.cost_per_million_tokens,
+        max_tokens=entry.max_tokens,
+        fixed_outputs=_fixed(entry.extra_body, _COUNT_FIELDS),
+        fixed_tokens=_fixed(entry.extra_body, _TOKEN_FIELDS),
         extra_body=entry.extra_body,
         features=sorted(features),
         requires=sorted(requires),
@@ -57,6 +66,14 @@ def to_member(
         options={
             key: value for key, value in fields.items() if key not in MemberEntry.model_fields
         },
+    )
+
+
+def _fixed(body: Mapping[str, Any], names: Collection[str]) -> int | None:
+    nested = (_fixed(value, names) for value in body.values() if isinstance(value, dict))
+    found = (*nested, *(body.get(name) for name in names))
+    return max(
+        (value for value in found if type(value) is int and 0 < value <= 10**7), default=None
     )
 
 

@@ -5,8 +5,14 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from orchestrator.routing.fleet import Fleet
-from orchestrator.routing.lane import Lane
+from orchestrator.routing.lane import OVER_BUDGET, TRIED, UNUSABLE, Lane
 from orchestrator.routing.snapshot import Snapshot
+
+_MARKS = {
+    TRIED: "failed before",
+    UNUSABLE: "cannot take this request",
+    OVER_BUDGET: "would exceed a daily_budget",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +61,7 @@ def offers(lane: Lane, snapshot: Snapshot, fleet: Fleet, keys: Mapping[str, str]
         total = sum(members[index].weight for index in up)
         choices = []
         for index, member in members.items():
-            if member.provider not in keys:
+            if member.provider not in keys or not fleet.providers[member.provider].enabled:
                 continue
             if fleet.open_breaker(member, keys[member.provider]):
                 why = [f"tier {member.tier}, the probe of its open breaker", *notes]
@@ -77,13 +83,8 @@ def offers(lane: Lane, snapshot: Snapshot, fleet: Fleet, keys: Mapping[str, str]
 
 
 def _history(lane: Lane, snapshot: Snapshot) -> list[str]:
-    return [
-        f"{member.name} failed before"
-        if index in lane.usable
-        else f"{member.name} cannot take this request"
-        for index, member in enumerate(snapshot.members)
-        if index not in lane.usable or lane.was_tried(index)
-    ]
+    marked = zip(snapshot.members, lane.marks, strict=True)
+    return [f"{member.name} {_MARKS[mark]}" for member, mark in marked if mark in _MARKS]
 
 
 def _choice(

@@ -1,9 +1,9 @@
 """A route as a job keeps it: immutable, stored once and referred to by id."""
 
-from decimal import Decimal
 from typing import Any
 
-from orchestrator.domain.generation import MediaKind, Record
+from orchestrator.domain.generation import MediaKind, Money, Record
+from orchestrator.routing.entries import TokenPrice
 
 
 class Member(Record):
@@ -11,7 +11,12 @@ class Member(Record):
     model: str
     tier: int
     weight: float
-    cost: Decimal | None
+    cost: Money | None
+    cost_per_million_tokens: TokenPrice | None
+    max_tokens: int | None
+    # What its `extra_body` sets for each call, whatever the job asks.
+    fixed_outputs: int | None
+    fixed_tokens: int | None
     extra_body: dict[str, Any]
     features: list[str]
     requires: list[str]
@@ -26,6 +31,11 @@ class Member(Record):
     def name(self) -> str:
         return f"{self.provider}/{self.model}"
 
+    def params_for(self, asked: dict[str, Any]) -> dict[str, Any]:
+        if self.max_tokens and "max_tokens" in self.features:
+            return {"max_tokens": self.max_tokens} | asked
+        return asked
+
 
 class Snapshot(Record):
     route: str
@@ -36,6 +46,8 @@ class Snapshot(Record):
     overflow_after: float | None
     deadline: float
     queue_timeout: float | None
+    max_queued: int | None
+    retention: float | None
     allow_params: list[str]
     template: str
 

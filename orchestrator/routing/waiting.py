@@ -9,7 +9,8 @@ from orchestrator.routing.selection import ranks
 from orchestrator.routing.snapshot import Member, Snapshot
 
 
-def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet) -> str:
+def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet, *, quoting: bool = True) -> str:
+    """Without `quoting` of providers' errors, it is fit to store with any owner's job."""
     if not any(advert.live and advert.serves(snapshot.route) for advert in fleet.adverts):
         return "no worker is running for its route; start one with `orchestrator worker`"
     reasons = []
@@ -17,7 +18,7 @@ def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet) -> str:
         members = [snapshot.members[index] for index in group]
         outages = [fleet.outage(member, snapshot.route) for member in members]
         for member, outage in zip(members, outages, strict=True):
-            reason = why_down(outage) if outage else why_busy(member, fleet)
+            reason = why_down(outage, quoting=quoting) if outage else why_busy(member, fleet)
             if reason is None:
                 return "it is in line for a free worker slot"
             reasons.append(f"{member.name} is {'down' if outage else 'busy'}: {reason}")
@@ -31,9 +32,12 @@ def gist(explanation: str) -> str:
     return re.sub(r"\d+", "", explanation)
 
 
-def why_down(outage: Outage) -> str:
-    probe_in = outage.breaker.probe_in if outage.breaker else None
-    return outage.cause + (f", next probe in {ceil(probe_in)} s" if probe_in else "")
+def why_down(outage: Outage, *, quoting: bool = True) -> str:
+    breaker = outage.breaker
+    if breaker is None:
+        return outage.cause
+    cause = f"its breaker is open ({breaker.error})" if quoting else outage.cause
+    return cause + (f", next probe in {ceil(breaker.probe_in)} s" if breaker.probe_in else "")
 
 
 def why_busy(member: Member, fleet: Fleet) -> str | None:

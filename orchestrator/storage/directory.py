@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -43,6 +43,13 @@ class DirectoryStore(Store):
                 with suppress(OSError):  # It still holds something.
                     path.parent.rmdir()
 
+    def delete_folders(self, folders: Iterable[str]) -> int:
+        deleted = 0
+        for folder in folders:
+            with self._path(folder) as path:
+                deleted += _empty(path)
+        return deleted
+
     def url(self, key: str, expires: int) -> str:
         with self._path(key) as path:
             return path.as_uri()
@@ -53,6 +60,21 @@ class DirectoryStore(Store):
             yield self._root / checked_key(key)
         except OSError as error:
             raise StorageError(f"the store at {self._root}: {error}") from error
+
+
+def _empty(folder: Path) -> int:
+    """Another process may be deleting here too, or still writing."""
+    deleted = 0
+    with suppress(FileNotFoundError):
+        for path in list(folder.iterdir()):
+            if path.is_dir() and not path.is_symlink():
+                deleted += _empty(path)
+            else:
+                path.unlink(missing_ok=True)
+                deleted += 1
+    with suppress(OSError):
+        folder.rmdir()
+    return deleted
 
 
 def _make_folder(folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import hashlib
 
+from orchestrator.domain.lease import Litter
+
 EXTENSIONS = {"image/png": "png", "image/jpeg": "jpg", "image/webp": "webp", "image/gif": "gif"}
 
 
@@ -19,6 +21,12 @@ def output_keys(
     """The original's key and the thumbnail's. The token keeps a stale worker off the winner's."""
     stem = f"outputs/{_folder(owner, job_id)}/{token}/{attempt}-{number}"
     return f"{stem}.{EXTENSIONS[mime_type]}", f"{stem}.thumb.webp"
+
+
+def folder_of(litter: Litter) -> str:
+    job = _folder(litter.owner, litter.job)
+    is_whole = litter.part in ("inputs", "outputs")
+    return f"{litter.part}/{job}" if is_whole else f"outputs/{job}/{litter.part}"
 
 
 def _folder(owner: str, job_id: str) -> str:

@@ -2,6 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from orchestrator.domain.errors import InvalidRequest, StorageError
 
@@ -24,6 +25,10 @@ class Store(ABC):
     @abstractmethod
     def delete(self, key: str) -> None:
         """Deleting what is not there succeeds."""
+
+    @abstractmethod
+    def delete_folders(self, folders: Iterable[str]) -> int:
+        """Delete everything below these keys. Says how many objects that was."""
 
     @abstractmethod
     def url(self, key: str, expires: int) -> str:

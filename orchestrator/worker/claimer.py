@@ -42,6 +42,7 @@ class Claimer:
     async def claim(self, only_job: str | None = None, most: int = MAX_BATCH) -> float:
         """Start what can be started. Returns the seconds until it is worth trying again."""
         self.left_jobs = True
+        await self.resolve_unanswered()
         await self._objects.prove_writable()
         slots = min(most, self.capacity.slots)
         if slots <= 0 or not self._objects.writable:
@@ -53,19 +54,22 @@ class Claimer:
         took = time.monotonic() - started
         await self._view.learn(claimed.lanes)
         self._lanes = set(claimed.lanes)
-        self.left_jobs = claimed.any_left
+        self.left_jobs = claimed.any_left or claimed.any_aside
         offers = [offer for lane in self._lanes for offer in self._view.offers(lane)]
         self._view.models.after_claim(offers, any_left=claimed.any_left)
 
-        if len(claimed.leases) >= slots or not self._lanes <= offered:
+        if len(claimed.leases) >= slots or claimed.again or not self._lanes <= offered:
             return 0
         if not claimed.leases and took > SLOW_CLAIM:
             await asyncio.sleep(min(took * 3, IDLE_POLL))  # Other workers need the lock too.
         blocked = claimed.any_left and offers
-        return BLOCKED_POLL if blocked or claimed.any_parked else IDLE_POLL
+        return BLOCKED_POLL if blocked or claimed.any_aside else IDLE_POLL
 
     async def resolve_unanswered(self) -> None:
-        """Run the jobs of a claim whose answer was lost, or they would each spend an attempt."""
+        """Run the jobs of a claim whose answer was lost, or they would each spend an attempt.
+
+        It takes no new job under that token, which may name the folder of a lease that has died.
+        """
         if self._unanswered:
             await self._send(set(), 0, None)
 

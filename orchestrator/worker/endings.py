@@ -2,7 +2,7 @@
 
 import time
 
-from orchestrator.db import upkeep
+from orchestrator.db import jobs, upkeep
 from orchestrator.domain.errors import Stalled
 from orchestrator.routing.fleet import Breaker, Outage
 from orchestrator.worker.runtime import Runtime
@@ -14,37 +14,53 @@ POLL = 0.1
 async def is_drained(runtime: Runtime, since: float) -> bool:
     """Whether nothing is left on its routes. Raises `Stalled` where the rest needs a person."""
     view = runtime.view
-    lanes = await runtime.watch.run(upkeep.live_lanes(parked_too=True))
-    await view.learn(lanes["queued"] + lanes["running"] + [lane for lane, _ in lanes["unheld"]])
-    if any(map(view.serves, lanes["running"])):
+    left = await runtime.watch.run(upkeep.jobs_left())
+    lanes = [each.lane for each in left.waiting] + [lane for lane, _ in left.unheld]
+    await view.learn(lanes + left.running)
+    if any(map(view.serves, left.running)):
         return False
-    if unheld := [(lane, member) for lane, member in lanes["unheld"] if view.serves(lane)]:
+    if unheld := [(lane, member) for lane, member in left.unheld if view.serves(lane)]:
         _check_can_resume(view, unheld)
         return False
-    queued = [lane for lane in lanes["queued"] if view.serves(lane)]
-    if not queued:
-        return True
-    # Upkeep is about to fail the jobs that are overdue or abandoned.
-    if lanes["overdue"] or any(map(view.removed_providers, queued)):
+    if waiting := [each for each in left.waiting if view.serves(each.lane)]:
+        await _check_can_go_on(runtime, waiting, since)
         return False
-    if all(map(view.outages, queued)):
-        await view.refresh()
-        uptime = time.monotonic() - since
-        if all(_needs_person(view, lane, uptime) for lane in queued):
-            causes = sorted(set(map(view.explain_wait, queued)))
-            raise Stalled(f"the remaining jobs cannot run: {'; '.join(causes)}")
-    return False
+    await runtime.sweep.catch_up()
+    return True
 
 
-async def check_can_run(runtime: Runtime, lane: str) -> None:
+async def check_can_run(runtime: Runtime, place: jobs.Place) -> None:
     """Raise `Stalled` if every member is down, and no probe is due that might show otherwise."""
-    view = runtime.view
+    view, lane = runtime.view, place.lane
     await view.refresh([lane])
     if not view.serves(lane):
         raise Stalled(f"this worker does not serve the route {view.snapshot(lane).route!r}")
+    if place.holdup and place.holdup.lasting:
+        raise Stalled(place.holdup.reason)
     outages = view.outages(lane)
     if outages and all(breaker.probe_in for breaker in _ours_to_probe(view, outages)):
         raise Stalled(view.explain_wait(lane))
+
+
+async def _check_can_go_on(runtime: Runtime, waiting: list[upkeep.Waiting], since: float) -> None:
+    view = runtime.view
+    lanes = [each.lane for each in waiting if not each.lasting]
+    if not all(map(view.outages, lanes)):
+        return
+    # Upkeep is about to fail the jobs that are overdue or abandoned.
+    queued = await runtime.watch.run(upkeep.queued_lanes())
+    await view.refresh(queued)
+    if any(queued.values()) or any(map(view.removed_providers, queued)):
+        return
+    if not all(_needs_person(view, lane, time.monotonic() - since) for lane in lanes):
+        return
+    causes = set(map(view.explain_wait, lanes))
+    for job_id in (each.held_job for each in waiting if each.lasting and each.held_job):
+        place = await runtime.watch.run(jobs.place(job_id))
+        if not place or not place.holdup or not place.holdup.lasting:
+            return  # Its line is about to be reopened.
+        causes.add(f"job {job_id}: {place.holdup.reason}")
+    raise Stalled(f"the remaining jobs cannot run: {'; '.join(sorted(causes))}")
 
 
 def _check_can_resume(view: View, unheld: list[tuple[str, int]]) -> None:

@@ -67,4 +67,5 @@ class Writes:
         self.settlements = GroupCommit("recording results", link, leases.settle)
         self.submissions = GroupCommit("saving remote jobs", link, remote.save)
         self.handed_back = GroupCommit("handing jobs back", link, leases.hand_back)
-        self.all = (self.settlements, self.submissions, self.handed_back)
+        self.hung_up = GroupCommit("freeing slots", link, leases.hung_up)
+        self.all = (self.settlements, self.submissions, self.handed_back, self.hung_up)

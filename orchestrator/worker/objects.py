@@ -84,6 +84,9 @@ class Objects:
             except StorageError as error:
                 log.warning("left an unused object", extra={"key": key, "error": str(error)})
 
+    async def delete_folders(self, folders: list[str]) -> int:
+        return await self._transfer(partial(self._store.delete_folders, folders))
+
     def close(self) -> None:
         self._transfers.shutdown(wait=False, cancel_futures=True)
         self._decoders.shutdown(wait=False, cancel_futures=True)

@@ -40,8 +40,9 @@ class OneJob:
         pause = await runtime.claimer.claim(self._job_id, most=1)
         place = await runtime.watch.run(jobs.place(self._job_id)) if pause else None
         if place and not runtime.jobs:
-            await endings.check_can_run(runtime, place.lane)
-            self._explain(place.holdup() or runtime.view.explain_wait(place.lane))
+            await endings.check_can_run(runtime, place)
+            holdup = place.holdup
+            self._explain(holdup.reason if holdup else runtime.view.explain_wait(place.lane))
         return min(pause, endings.POLL)
 
     def _explain(self, why: str) -> None:

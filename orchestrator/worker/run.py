@@ -62,6 +62,8 @@ class Run:
                 log.info("handed back", extra={"job_id": self.lease.id})
         except LeaseLost:
             log.info("discarded: cancelled, or the lease was lost", extra={"job_id": self.lease.id})
+            if self._hold.provider().entry.max_concurrency:
+                await self._services.writes.hung_up.write(self.lease.id)
         else:
             log_settlement(self.lease, recorded)
             if recorded.status == "succeeded":
@@ -95,9 +97,9 @@ class Run:
             images = await self._files.store(work, answer.images, self._receipt.warnings)
             if self._lost:
                 raise LeaseLost
-            member = self._snapshot.members[self.lease.member]
-            warnings = self._receipt.warnings
-            return outcome.succeeded(self.lease, member, work.params, answer, images, warnings)
+            return outcome.succeeded(
+                self.lease, self._snapshot, work, answer, images, self._receipt
+            )
         except (LeaseLost, LeftRunning):
             raise
         except Failure as failure:
@@ -138,7 +140,7 @@ class Run:
             kind=self._snapshot.kind,
             member=member,
             prompt=self._snapshot.render(work.prompt),
-            params=work.params,
+            params=member.params_for(work.params),
             inputs=await self._files.inputs(work) if submits else [],
             mask=await self._files.mask(work) if submits else None,
             feed=self.feed,
@@ -189,7 +191,8 @@ class Run:
         return self._services.writes.settlements.write(settlement)
 
     def _failed(self, failure: Failure) -> Settlement:
-        return outcome.failed(self.lease, failure, self._snapshot, self._services.view.fleet)
+        fleet = self._services.view.fleet
+        return outcome.failed(self.lease, failure, self._snapshot, fleet, self._receipt)
 
 
 def log_settlement(lease: Lease, settlement: Settlement) -> None:

@@ -28,6 +28,7 @@ from orchestrator.worker.upkeep.expire import Expire
 from orchestrator.worker.upkeep.listen import Listen
 from orchestrator.worker.upkeep.reclaim import Reclaim
 from orchestrator.worker.upkeep.renew import Renew
+from orchestrator.worker.upkeep.sweep import Sweep
 from orchestrator.worker.upkeep.tidy import Tidy
 from orchestrator.worker.view import View
 from orchestrator.worker.wake import Wake
@@ -75,6 +76,7 @@ class Runtime:
             outdated,
         )
         self.reclaim = Reclaim(self.watch, self.view, self.jobs, writes, options)
+        self.sweep = Sweep(chores, self.objects)
         self._cancel = Cancel(self.watch, self.view)
         signals = {
             channels.WORK: self.wake,
@@ -92,6 +94,7 @@ class Runtime:
             "checking in": self.check_in.step,
             "reclaiming leases": self.reclaim.step,
             "expiring jobs": Expire(chores, self.view).step,
+            "deleting objects": self.sweep.step,
             "tidying": Tidy(chores, writes).step,
             "reporting on models": self.check_in.report_models,
             **{

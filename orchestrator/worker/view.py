@@ -84,8 +84,8 @@ class View:
     def outages(self, lane: str) -> list[Outage]:
         return self.fleet.outages(Lane.parse(lane), self.snapshot(lane))
 
-    def explain_wait(self, lane: str) -> str:
-        return explain_wait(Lane.parse(lane), self.snapshot(lane), self.fleet)
+    def explain_wait(self, lane: str, *, quoting: bool = True) -> str:
+        return explain_wait(Lane.parse(lane), self.snapshot(lane), self.fleet, quoting=quoting)
 
     def can_be_resumed(self, lane: str, member: int) -> bool:
         """Whether any worker serves the route and the provider of a polled job."""

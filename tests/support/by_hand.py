@@ -3,7 +3,9 @@
 from datetime import timedelta
 from uuid import uuid4
 
-from orchestrator.db import fleet, leases, upkeep
+import psycopg
+
+from orchestrator.db import fleet, leases
 from orchestrator.db.pool import Pool
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.lease import Settlement
@@ -17,11 +19,11 @@ PERIOD = timedelta(seconds=15)
 
 class ByHand:
     def __init__(self, database_url):
+        self._url = database_url
         self.pool = Pool(lambda: database_url)
 
     def offers(self, key="key"):
-        self._claim(0, {})  # Wakes the jobs whose back-off is over.
-        lanes = self.pool.run(upkeep.live_lanes())["queued"]
+        lanes = self._claim(0, {}).lanes
         view, keys = self._fleet(key)
         return {
             lane: selection.offers(Lane.parse(lane), self._snapshot(lane), view, keys)
@@ -29,15 +31,22 @@ class ByHand:
         }
 
     def claim(self, slots=1, key="key", offers=None):
-        return self._claim(slots, self.offers(key) if offers is None else offers)
+        taken = []
+        while True:
+            claimed = self._claim(
+                slots - len(taken), self.offers(key) if offers is None else offers
+            )
+            taken += claimed.leases
+            if len(taken) == slots or not claimed.again:
+                return taken
 
-    def end(self, lease, code=None, **failure):
+    def end(self, lease, code=None, **more):
         """Succeed, or fail with that code. Says whether the lease still held."""
         if code is None:
-            settlement = success(lease)
+            settlement = success(lease, **more)
         else:
             view, _ = self._fleet("key")
-            error = Failure(code, "by hand", **failure)
+            error = Failure(code, "by hand", **more)
             settlement = outcome.failed(lease, error, self._snapshot(lease.lane), view)
             settlement.delay = 0
         return self.pool.run(leases.settle([settlement])) == []
@@ -48,9 +57,18 @@ class ByHand:
             [lease] = self.claim()
             self.end(lease, code)
 
+    def rows_read(self, slots):
+        """Claim, and count the rows that it read in each table."""
+        request = leases.Claim("by-hand", str(uuid4()), PERIOD, slots, self.offers(), None, False)
+        query = leases.claim(request)
+        with psycopg.connect(self._url) as connection:
+            [answer] = connection.execute(query.sql, query.params).fetchone()
+            counts = "SELECT relname, seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
+            return query.read([answer]).leases, dict(connection.execute(counts).fetchall())
+
     def _claim(self, slots, offers):
         request = leases.Claim("by-hand", str(uuid4()), PERIOD, slots, offers, None, False)
-        return self.pool.run(leases.claim(request)).leases
+        return self.pool.run(leases.claim(request))
 
     def _fleet(self, key):
         view = self.pool.run(fleet.read())
@@ -63,4 +81,7 @@ class ByHand:
 
 
 def success(lease, **more):
-    return Settlement(lease.id, lease.token, "succeeded", "yes", status="succeeded", **more)
+    priced = {"cost": lease.reserved, "cost_status": "known"} if lease.reserved is not None else {}
+    return Settlement(
+        lease.id, lease.token, "succeeded", "yes", status="succeeded", **priced | more
+    )

@@ -15,12 +15,15 @@ class Proxy:
         self._up = True
         self._lose_answer_to = None
         self.lost_an_answer = threading.Event()
+        self._hold = None
+        self.holding, self._released = threading.Event(), threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
+        self.release()
         self.cut()
         _shut(self._server)
         self._server.close()
@@ -36,6 +39,13 @@ class Proxy:
     def lose_answer(self, request, answer=b""):
         """Once: pass on a message that holds `request`, then drop its answer and hang up."""
         self._lose_answer_to = (request, answer)
+
+    def hold(self, request):
+        """Keep back the messages that hold `request`, until `release`."""
+        self._hold = request
+
+    def release(self):
+        self._released.set()
 
     def _accept(self):
         with suppress(OSError):
@@ -65,6 +75,9 @@ class Proxy:
         with suppress(OSError):
             while data := near.recv(65536):
                 last_request[0] = data
+                if self._hold and self._hold in data:
+                    self.holding.set()
+                    self._released.wait()
                 far.sendall(data)
         _shut(far)
 

@@ -1,6 +1,8 @@
 """Small routes files and images."""
 
 import io
+import os
+from collections import Counter
 from pathlib import Path
 
 from PIL import Image
@@ -52,7 +54,9 @@ def opened(data):
 
 def stored_files(sandbox):
     root = Path(sandbox.storage_url)
-    return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
+    # Unlike rglob, this walks on where a worker has just removed a folder.
+    paths = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
+    return sorted(str(path.relative_to(root)) for path in paths)
 
 
 def story(job):
@@ -63,6 +67,14 @@ def story(job):
 def run(sandbox, prompt="a fox", **options):
     """Enqueue one job, and carry it as far as it goes."""
     return sandbox.worker().process_one(sandbox.client.enqueue(prompt, **options).id)
+
+
+def owner_entry(name="default", **limits):
+    return f"[owners.{name}]\n" + "".join(f"{key} = {value}\n" for key, value in limits.items())
+
+
+def statuses(client, **scope):
+    return Counter(job.status for job in client.list(limit=10_000, **scope))
 
 
 def enqueue(client, count, **options):

@@ -85,6 +85,7 @@ DECLARE
     transient boolean := code IN ('unavailable', 'timeout', 'bad_output');
     c circuits;
 BEGIN
+    cause := cause || jsonb_build_object('job', l.id);  -- So that it can be erased with the job.
     FOR c IN
         SELECT * FROM circuits
         WHERE provider = l.provider AND model = l.model AND key_id IN ('*', l.key_id)
@@ -131,4 +132,15 @@ BEGIN
         WHERE (provider, model, key_id) = (of_provider, of_model, '*') AND probe_at IS NOT NULL;
         PERFORM pg_notify('orchestrator_fleet', '');
     END IF;
+END $$;
+
+-- Forgets a provider's faults and pauses. Calls that began earlier no longer count.
+CREATE FUNCTION reset_circuits(of_provider text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM circuits WHERE provider = of_provider ORDER BY model, key_id FOR UPDATE;
+    UPDATE circuits
+    SET changed_at = clock_timestamp(), probe_at = NULL, cooldown = NULL, recent = '{}',
+        paused_at = NULL, paused_until = NULL, error = NULL
+    WHERE provider = of_provider;
+    PERFORM pg_notify('orchestrator_fleet', '');
 END $$;

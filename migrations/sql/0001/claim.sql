@@ -1,214 +1,124 @@
 -- The claim. A worker says which members it offers to which lanes; this moves jobs from `queue`
--- to `leases` within every limit. It reads no history, and no job in a blocked lane.
+-- to `leases` within every limit. It reads no history, and no job that is blocked.
 
-CREATE TYPE choice AS (
-    member integer, provider text, model text, weight float8, key_id text, revision integer,
-    reason text
-);
-
--- How many more calls the provider's limits allow now, or NULL where it has none.
-CREATE FUNCTION provider_room(p providers) RETURNS integer LANGUAGE plpgsql AS $$
+-- Locks up to `wanted` jobs, shared among these lines: each one's first, then each one's second.
+CREATE FUNCTION lock_jobs(turns turn[], at_priority smallint, min_age float8, wanted integer)
+RETURNS queue[] LANGUAGE plpgsql AS $$
 DECLARE
-    concurrent integer := p.config ->> 'max_concurrency';
-    per_minute integer := p.config ->> 'requests_per_minute';
+    cutoff timestamptz := clock_timestamp() - make_interval(secs => min_age);
 BEGIN
-    IF concurrent IS NOT NULL THEN
-        -- A remote job keeps its slot until it is cancelled, but a cancel may fail for a whole day.
-        concurrent := concurrent - (SELECT count(*) FROM leases WHERE provider = p.name)
-            - (SELECT count(*) FROM unwanted
-               WHERE provider = p.name AND since > statement_timestamp() - interval '1 min');
-    END IF;
-    IF per_minute IS NOT NULL THEN
-        -- Calls are counted by the second, so the oldest second may be partly inside the minute.
-        per_minute := per_minute - (
-            SELECT coalesce(sum(calls), 0) FROM call_counts
-            WHERE provider = p.name AND second > statement_timestamp() - interval '61 s');
-    END IF;
-    RETURN least(concurrent, per_minute);
-END $$;
-
--- A claim counts one call. This books another for the same attempt, in the first second that
--- requests_per_minute allows, and returns the wait. Claims see the booking, and stand back.
-CREATE FUNCTION book_call(of_provider text) RETURNS float8 LANGUAGE plpgsql AS $$
-DECLARE
-    moment timestamptz;
-BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('orchestrator.claim'));
-    SELECT greatest(max(second) + interval '61 s', clock_timestamp()) INTO moment
-    FROM (SELECT second, sum(calls) OVER (ORDER BY second DESC) AS since
-          FROM call_counts WHERE provider = of_provider) counted
-    WHERE since >= (SELECT (config ->> 'requests_per_minute')::integer
-                    FROM providers WHERE name = of_provider);
-    INSERT INTO call_counts VALUES (of_provider, date_trunc('second', moment), 1)
-    ON CONFLICT (provider, second) DO UPDATE SET calls = call_counts.calls + 1;
-    RETURN extract(epoch FROM moment - clock_timestamp());
-END $$;
-
-CREATE FUNCTION owner_cap(of_owner text) RETURNS integer LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT max_running FROM owner_limits WHERE owner IN (of_owner, 'default')
-            ORDER BY owner = 'default' LIMIT 1);
-END $$;
-
-CREATE FUNCTION breaker_admits(c choice, as_probe boolean) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    state record;
-BEGIN
-    SELECT count(*) AS known, max(probe_at) AS probe_at, max(paused_until) AS paused_until
-    INTO state FROM circuits
-    WHERE provider = c.provider AND model = c.model AND key_id IN ('*', c.key_id);
-    IF state.known < 2 THEN
-        PERFORM add_circuits(c.provider, c.model, c.key_id);
-        RETURN breaker_admits(c, as_probe);
-    ELSIF state.paused_until > clock_timestamp() THEN
-        RETURN false;
-    ELSIF NOT as_probe THEN
-        RETURN state.probe_at IS NULL;
-    END IF;
-    -- One statement, so that it cannot see a probe's lease gone but not yet its result.
-    RETURN coalesce((
-        SELECT max(probe_at) <= clock_timestamp() AND NOT EXISTS (
-            SELECT FROM leases l WHERE l.provider = c.provider AND l.model = c.model AND l.probe)
-        FROM circuits
-        WHERE provider = c.provider AND model = c.model AND key_id IN ('*', c.key_id)), false);
-END $$;
-
--- Draws up to `wanted` choices by weight, among those whose breaker and provider have room.
--- `own_rooms` is the worker's own room by provider, from which `started` is still to be taken.
-CREATE FUNCTION draw(offer jsonb, wanted integer, own_rooms jsonb, started leases[])
-RETURNS choice[] LANGUAGE plpgsql AS $$
-DECLARE
-    c choice;
-    p providers;
-    admitted choice[] := '{}';
-    names text[] := '{}';
-    rooms integer[] := '{}';
-    drawn choice[] := '{}';
-    best integer;
-    best_score float8;
-    score float8;
-    own_room integer;
-BEGIN
-    FOR c IN SELECT * FROM jsonb_populate_recordset(NULL::choice, offer -> 'choices') LOOP
-        own_room := own_rooms -> c.provider;
-        IF own_room > 0 AND started <> '{}' THEN
-            own_room := own_room - (SELECT count(*) FROM unnest(started) WHERE provider = c.provider);
-        END IF;
-        CONTINUE WHEN own_room <= 0;
-        SELECT * INTO p FROM providers WHERE name = c.provider AND revision = c.revision;
-        CONTINUE WHEN NOT FOUND;
-        CONTINUE WHEN NOT breaker_admits(c, (offer -> 'probe')::boolean);
-        admitted := admitted || c;
-        names := names || c.provider;
-        rooms := rooms || least(provider_room(p), own_room, wanted);
-    END LOOP;
-
-    FOR seat IN 1 .. CASE WHEN (offer -> 'probe')::boolean THEN 1 ELSE wanted END LOOP
-        best := NULL;
-        FOR i IN 1 .. cardinality(admitted) LOOP
-            -- Members of one provider share its room, which is kept with the first of them.
-            CONTINUE WHEN rooms[array_position(names, names[i])] <= 0;
-            -- Of exponential variables, each is the least in proportion to its rate.
-            score := -ln(1 - random()) / admitted[i].weight;
-            IF best IS NULL OR score < best_score THEN
-                best := i;
-                best_score := score;
-            END IF;
-        END LOOP;
-        EXIT WHEN best IS NULL;
-        drawn[seat] := admitted[best];
-        best := array_position(names, names[best]);
-        rooms[best] := rooms[best] - 1;
-    END LOOP;
-    RETURN drawn;
-END $$;
-
--- One round of turns: locks up to `wanted` jobs, shared among the next owners that may run one.
--- Overflow keeps its own turn, or it would carry the usual one past owners with young jobs.
-CREATE FUNCTION next_jobs(in_lane text, at_priority smallint, min_age float8, wanted integer)
-RETURNS uuid[] LANGUAGE plpgsql AS $$
-DECLARE
-    cutoff timestamptz := CASE WHEN min_age = 0 THEN 'infinity'
-                               ELSE clock_timestamp() - make_interval(secs => min_age) END;
-    any_cap boolean := EXISTS (SELECT FROM owner_limits WHERE max_running IS NOT NULL);
-    last_served text COLLATE "C" := coalesce((
-        SELECT owner FROM turns
-        WHERE lane = in_lane AND priority = at_priority AND overflow = (min_age > 0)), '');
-    visited text COLLATE "C" := last_served;
-    wrapped boolean := false;
-    oldest timestamptz;
-    room integer;
-    owners text[] := '{}';
-    rooms integer[] := '{}';
-BEGIN
-    WHILE cardinality(owners) < wanted LOOP
-        SELECT owner, ready_at INTO visited, oldest FROM queue
-        WHERE lane = in_lane AND priority = at_priority AND parked_until IS NULL AND owner > visited
-        ORDER BY owner, ready_at LIMIT 1;
-        IF NOT FOUND THEN
-            EXIT WHEN wrapped OR last_served = '';
-            wrapped := true;
-            visited := '';
-            CONTINUE;
-        END IF;
-        EXIT WHEN wrapped AND visited > last_served;
-        CONTINUE WHEN oldest > cutoff;
-        room := CASE WHEN any_cap THEN owner_cap(visited) END;
-        IF room IS NOT NULL THEN
-            room := room - (SELECT count(*) FROM leases WHERE owner = visited);
-            CONTINUE WHEN room <= 0;
-        END IF;
-        owners := owners || visited;
-        rooms := rooms || room;
-    END LOOP;
-    IF owners = '{}' THEN
-        RETURN '{}';
-    END IF;
-
-    IF owners[cardinality(owners)] <> last_served THEN
-        INSERT INTO turns VALUES (in_lane, at_priority, min_age > 0, owners[cardinality(owners)])
-        ON CONFLICT (lane, priority, overflow) DO UPDATE SET owner = excluded.owner;
-    END IF;
     RETURN ARRAY(
-        SELECT job.id FROM unnest(owners, rooms) AS turn (owner, room), LATERAL (
-            SELECT id FROM queue q
-            WHERE lane = in_lane AND priority = at_priority AND parked_until IS NULL
-              AND q.owner = turn.owner AND ready_at <= cutoff
-              -- clock_timestamp() is volatile, which keeps the planner off the expiry index.
-              AND expires_at > clock_timestamp()
-            ORDER BY ready_at, id LIMIT least(turn.room, wanted / cardinality(owners))
-            FOR UPDATE SKIP LOCKED) job);
+        SELECT job.q
+        FROM unnest(turns) WITH ORDINALITY t (line, lane, owner, room, place),
+             LATERAL (SELECT q, row_number() OVER () AS nth FROM (
+                 SELECT q FROM queue q
+                 WHERE lane = t.lane AND priority = at_priority AND owner = t.owner
+                   AND parked_until IS NULL AND ready_at <= cutoff
+                   -- clock_timestamp() is volatile, which keeps the planner off the expiry index.
+                   AND expires_at > clock_timestamp()
+                 ORDER BY ready_at, id LIMIT least(t.room, wanted / cardinality(turns))
+                 FOR UPDATE SKIP LOCKED) locked) job
+        ORDER BY job.nth, t.place);
 END $$;
 
-CREATE FUNCTION this_job(job uuid, in_lane text, min_age float8) RETURNS uuid[]
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION lock_this_job(job uuid, min_age float8) RETURNS queue[] LANGUAGE plpgsql AS $$
 DECLARE
     q queue;
 BEGIN
     SELECT * INTO q FROM queue WHERE id = job FOR UPDATE SKIP LOCKED;
-    IF q.lane = in_lane AND q.parked_until IS NULL AND q.expires_at > clock_timestamp()
+    IF q.parked_until IS NULL AND q.expires_at > clock_timestamp()
         AND q.ready_at <= clock_timestamp() - make_interval(secs => min_age)
-        AND ((SELECT count(*) FROM leases WHERE owner = q.owner) >= owner_cap(q.owner)) IS NOT TRUE
+        AND (owner_room(q.owner) <= 0) IS NOT TRUE
     THEN
-        RETURN ARRAY[job];
+        RETURN ARRAY[q];
     END IF;
     RETURN '{}';
 END $$;
 
+-- Deals with the line of a job that a budget has no room for. Says whether it was moved.
+CREATE FUNCTION turn_away(job queue, as_lane text, owner_is_short boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    lane text := affordable_lane(job);
+BEGIN
+    IF lane <> as_lane THEN
+        PERFORM set_aside(job.lane, job.priority, job.owner, 'budget',
+                          CASE WHEN has_member(lane) THEN lane END);
+    -- Otherwise only reservations are in the way, and running attempts may yet release them.
+    ELSIF owner_is_short THEN
+        PERFORM set_aside(job.lane, job.priority, job.owner, 'running', NULL);
+    END IF;
+    RETURN lane <> as_lane OR owner_is_short;
+END $$;
+
+-- Keeps the jobs whose owner and drawn provider can both reserve the most that they may cost.
+CREATE FUNCTION within_budgets(
+    jobs queue[], drawn choice[], as_lane text,
+    OUT kept queue[], OUT kept_drawn choice[], OUT any_set_aside boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    job queue;
+    quote numeric;
+    p purse;
+    owners text[] := '{}';
+    owners_left numeric[] := '{}';
+    providers text[] := '{}';
+    providers_left numeric[] := '{}';
+    turned_away text[] := '{}';
+    owner_at integer;
+    provider_at integer;
+BEGIN
+    kept := '{}';
+    kept_drawn := '{}';
+    any_set_aside := false;
+    FOR i IN 1 .. cardinality(jobs) LOOP
+        job := jobs[i];
+        CONTINUE WHEN job.owner = ANY (turned_away);  -- Its jobs start in order.
+        IF job.owner <> ALL (owners) THEN
+            p := owner_purse(job.owner);
+            owners := owners || job.owner;
+            owners_left := owners_left || (p.budget - p.spent - p.reserved);
+        END IF;
+        IF drawn[i].provider <> ALL (providers) THEN
+            p := provider_purse(drawn[i].provider, true);
+            providers := providers || drawn[i].provider;
+            providers_left := providers_left || (p.budget - p.spent - p.reserved);
+        END IF;
+        owner_at := array_position(owners, job.owner);
+        provider_at := array_position(providers, drawn[i].provider);
+        quote := job.quotes[drawn[i].member + 1];
+        IF fits(quote, least(owners_left[owner_at], providers_left[provider_at])) THEN
+            owners_left[owner_at] := owners_left[owner_at] - quote;
+            providers_left[provider_at] := providers_left[provider_at] - quote;
+            kept := kept || job;
+            kept_drawn := kept_drawn || drawn[i];
+        ELSE
+            turned_away := turned_away || job.owner;
+            any_set_aside := turn_away(job, as_lane, NOT fits(quote, owners_left[owner_at]))
+                OR any_set_aside;
+        END IF;
+    END LOOP;
+END $$;
+
 -- Leases each job to its drawn member, and writes the attempt that precedes the call.
 CREATE FUNCTION start_attempts(
-    ids uuid[], drawn choice[], as_probe boolean, worker_name text, new_token uuid, period interval
+    jobs queue[], drawn choice[], as_probe boolean, worker_name text, new_token uuid, period interval
 ) RETURNS leases[] LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    here bigint := this_database();
     started leases[];
 BEGIN
     WITH taken AS (
-        DELETE FROM queue WHERE id = ANY (ids)
-        RETURNING *, drawn[array_position(ids, id)] AS c
+        SELECT j.*, drawn[ordinality] AS c, quotes[drawn[ordinality].member + 1] AS quote
+        FROM unnest(jobs) WITH ORDINALITY j
+    ), dequeued AS (
+        DELETE FROM queue WHERE id = ANY (ARRAY(SELECT id FROM taken))
     ), logged AS (
-        INSERT INTO calls (generation_id, number, token, worker, provider, model, reason, started_at)
-        SELECT id, attempts + 1, new_token, worker_name, (c).provider, (c).model, (c).reason, moment
+        INSERT INTO calls (generation_id, number, token, worker, provider, model, reason, started_at,
+                           cost, cost_status)
+        SELECT id, attempts + 1, new_token, worker_name, (c).provider, (c).model, (c).reason, moment,
+               quote, CASE WHEN quote IS NULL THEN 'unpriced' ELSE 'possibly_billed' END
         FROM taken
     ), counted AS (
         INSERT INTO call_counts (provider, second, calls)
@@ -219,11 +129,11 @@ BEGIN
         ON CONFLICT (provider, second) DO UPDATE SET calls = call_counts.calls + excluded.calls
     ), leased AS (
         INSERT INTO leases AS l (id, lane, priority, owner, ready_at, attempts, spent, deadline,
-                                 token, member, provider, model, key_id, probe,
-                                 started_at, duration, expires_at)
+                                 quotes, token, member, provider, model, key_id, probe, reserved,
+                                 granted_in, started_at, duration, expires_at)
         SELECT id, lane, priority, owner, ready_at, attempts + 1, spent, deadline,
-               new_token, (c).member, (c).provider, (c).model, (c).key_id, as_probe,
-               moment, period, moment + period
+               quotes, new_token, (c).member, (c).provider, (c).model, (c).key_id, as_probe, quote,
+               here, moment, period, moment + period
         FROM taken
         RETURNING l
     )
@@ -231,25 +141,82 @@ BEGIN
     RETURN started;
 END $$;
 
--- Each lane and priority that has a ready job, at one index probe each.
-CREATE FUNCTION ready_lanes() RETURNS TABLE (lane text, priority smallint) LANGUAGE plpgsql AS $$
+-- An offer to the open lines of one lane at one priority. It is `contested` if there are others.
+CREATE TYPE opening AS (
+    lane text, priority smallint, offer jsonb, min_age float8, probe boolean, contested boolean
+);
+
+-- One round of turns: the jobs to start, and a member for each. Overflow keeps its own turn, or it
+-- would carry the usual one past owners with young jobs.
+CREATE FUNCTION deal(
+    o opening, free seats, only_job uuid,
+    OUT jobs queue[], OUT drawn choice[], OUT turns turn[], OUT any_set_aside boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    last_served text := coalesce((
+        SELECT owner FROM turns
+        WHERE lane = o.lane AND priority = o.priority AND overflow = (o.min_age > 0)), '');
+    walk record;
+    paid record;
+    served text;
 BEGIN
-    lane := '';
-    priority := 0;
-    LOOP
-        SELECT q.lane, q.priority INTO lane, priority FROM queue q
-        WHERE parked_until IS NULL
-          AND (q.lane, q.priority) >= (ready_lanes.lane, ready_lanes.priority + 1)
-        ORDER BY q.lane, q.priority LIMIT 1;
-        EXIT WHEN NOT FOUND;
-        RETURN NEXT;
-    END LOOP;
+    IF only_job IS NULL THEN
+        walk := next_turns(o.lane, o.priority, last_served, o.min_age, free.total);
+        turns := walk.turns;
+        any_set_aside := walk.any_set_aside;
+        jobs := CASE WHEN turns = '{}' THEN '{}'
+                     ELSE lock_jobs(turns, o.priority, o.min_age, free.total) END;
+        -- Where the jobs have expired, or are being cancelled, the turn must pass on all the same.
+        served := CASE WHEN jobs = '{}' THEN coalesce(walk.reached, turns[cardinality(turns)].owner) END;
+    ELSE
+        jobs := lock_this_job(only_job, o.min_age);
+        turns := ARRAY(SELECT (NULL, lane, owner, NULL)::turn FROM unnest(jobs));
+        any_set_aside := false;
+    END IF;
+    drawn := draw(free, cardinality(jobs));
+    IF jobs <> '{}' AND any_budget() THEN
+        paid := within_budgets(jobs, drawn, o.lane);
+        jobs := paid.kept;
+        drawn := paid.kept_drawn;
+        any_set_aside := any_set_aside OR paid.any_set_aside;
+    END IF;
+    IF only_job IS NOT NULL THEN
+        RETURN;
+    END IF;
+
+    served := coalesce(jobs[cardinality(jobs)].owner, served);
+    IF served <> last_served OR (jobs <> '{}' AND o.contested AND walk.wrapped) THEN
+        INSERT INTO turns AS t VALUES (o.lane, o.priority, o.min_age > 0, served, clock_timestamp())
+        ON CONFLICT (lane, priority, overflow) DO UPDATE
+        SET owner = excluded.owner,
+            round_began = CASE WHEN walk.wrapped AND jobs <> '{}' THEN excluded.round_began
+                               ELSE t.round_began END;
+    END IF;
+END $$;
+
+-- The lane whose round of turns began first goes first, so owners take turns across lanes too.
+-- Probes ignore priority, or one urgent job that always fails would keep a breaker open for all.
+CREATE FUNCTION openings(offers jsonb, only_job uuid) RETURNS SETOF opening LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY
+    SELECT r.lane, r.priority, o.offer, terms.min_age, terms.probe, r.contested
+    FROM (SELECT *, count(*) OVER () > 1 AS contested,
+                 (SELECT max(round_began) FROM turns t
+                  WHERE t.lane = waiting.lane AND t.priority = waiting.priority) AS round_began
+          FROM (SELECT lane COLLATE "C", priority FROM open_lanes() WHERE only_job IS NULL
+                UNION ALL
+                SELECT affordable_lane(q), priority FROM queue q WHERE id = only_job) waiting) r
+    LEFT JOIN jsonb_array_elements(offers -> r.lane) WITH ORDINALITY o (offer, place) ON true,
+    LATERAL (SELECT (o.offer -> 'min_age')::float8 AS min_age,
+                    (o.offer -> 'probe')::boolean AS probe) terms
+    ORDER BY CASE WHEN probe AND min_age = 0 THEN 0 ELSE r.priority END,
+             round_began NULLS FIRST, r.lane, place;
 END $$;
 
 CREATE FUNCTION lease_json(l leases) RETURNS json LANGUAGE sql STABLE
 RETURN json_build_object('id', l.id, 'token', l.token, 'lane', l.lane, 'member', l.member,
                          'provider', l.provider, 'key_id', l.key_id, 'probe', l.probe,
-                         'attempt', l.attempts, 'spent', l.spent,
+                         'attempt', l.attempts, 'spent', l.spent, 'reserved', l.reserved::text,
                          'polled', CASE WHEN l.polled THEN json_build_object(
                              'age', extract(epoch FROM now() - l.started_at),
                              'crashes', l.crashes) END);
@@ -257,22 +224,19 @@ RETURN json_build_object('id', l.id, 'token', l.token, 'lane', l.lane, 'member',
 -- `offers` maps a lane to its offers, best first. `repeated` asks for the leases of a claim whose
 -- answer was lost. `polls` is the worker's advert for polled providers, if it serves any.
 -- `rooms` limits the jobs of a provider, such as a local model, within `slots`. The answer names
--- the ready lanes, so that the worker can offer to new ones.
+-- the open lanes, so that the worker can offer to new ones, and says if it should claim `again`.
 CREATE FUNCTION claim(
     worker_name text, new_token uuid, period interval, slots integer, offers jsonb,
     only_job uuid, repeated boolean, polls jsonb, rooms jsonb
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    ready record;
-    drawn choice[];
-    ids uuid[];
-    waiting integer;
-    any_parked boolean;
+    o opening;
+    free seats;
+    dealt record;
+    next_due timestamptz;
+    is_open boolean;
+    again boolean;
     lanes text[] := '{}';
-    -- Each is a lane at one priority.
-    this_one text;
-    seen text[] := '{}';
-    emptied text[] := '{}';
     started leases[] := '{}';
 BEGIN
     -- Limits are exact because claims run one at a time and each statement sees the last commit.
@@ -291,44 +255,30 @@ BEGIN
         started := started || resume_polled(
             worker_name, new_token, period, slots - cardinality(started), polls, only_job);
     END IF;
-    any_parked := EXISTS (SELECT FROM queue WHERE parked_until > '-infinity');
-    IF any_parked THEN
-        UPDATE queue SET parked_until = NULL WHERE id = ANY (ARRAY(
-            SELECT id FROM queue WHERE parked_until <= statement_timestamp()
-            ORDER BY parked_until LIMIT 1000 FOR UPDATE SKIP LOCKED));
-    END IF;
+    next_due := wake_due();
+    again := (next_due <= statement_timestamp()) IS TRUE;
 
-    -- Lanes are shuffled: in a fixed order, one could keep a shared provider to itself. Probes
-    -- ignore priority, or one urgent job that always fails would keep a breaker open for all.
-    FOR ready IN
-        SELECT r.lane, r.priority, o.offer, terms.*
-        FROM (SELECT *, random() AS shuffle FROM ready_lanes()) r
-        LEFT JOIN jsonb_array_elements(offers -> r.lane) WITH ORDINALITY o (offer, place) ON true,
-        LATERAL (SELECT (o.offer -> 'min_age')::float8 AS min_age,
-                        (o.offer -> 'probe')::boolean AS probe) terms
-        ORDER BY CASE WHEN probe AND min_age = 0 THEN 0 ELSE r.priority END, shuffle, place
-    LOOP
-        this_one := ready.lane || '/' || ready.priority;
-        lanes := array_remove(lanes, ready.lane) || ready.lane;
-        seen := array_remove(seen, this_one) || this_one;
-        CONTINUE WHEN ready.offer IS NULL;
-        WHILE cardinality(started) < slots AND this_one <> ALL (emptied) LOOP
-            SELECT count(*) INTO waiting FROM (
-                SELECT FROM queue
-                WHERE lane = ready.lane AND priority = ready.priority AND parked_until IS NULL
-                ORDER BY owner LIMIT slots - cardinality(started) + 1) first;
-            drawn := draw(ready.offer, least(waiting, slots - cardinality(started)), rooms, started);
-            EXIT WHEN drawn = '{}';
-            ids := CASE WHEN only_job IS NULL
-                THEN next_jobs(ready.lane, ready.priority, ready.min_age, cardinality(drawn))
-                ELSE this_job(only_job, ready.lane, ready.min_age) END;
-            EXIT WHEN ids = '{}';
+    FOR o IN SELECT * FROM openings(offers, only_job) LOOP
+        is_open := o.lane <> ALL (lanes) OR only_job IS NOT NULL OR has_open_line(o.lane, o.priority);
+        lanes := array_remove(lanes, o.lane) || o.lane;
+        WHILE is_open AND o.offer IS NOT NULL AND cardinality(started) < slots LOOP
+            free := free_seats(o.offer, slots - cardinality(started), rooms, started);
+            EXIT WHEN free.total = 0;
+            dealt := deal(o, free, only_job);
+            IF dealt.any_set_aside THEN
+                next_due := 'infinity';
+                -- A line may have moved to another lane, or have stood before one that can run.
+                again := again OR (only_job IS NULL AND any_open_line());
+            END IF;
+            EXIT WHEN dealt.jobs = '{}';
             started := started
-                || start_attempts(ids, drawn, ready.probe, worker_name, new_token, period);
-            emptied := emptied || CASE WHEN cardinality(ids) = waiting THEN ARRAY[this_one] END;
+                || start_attempts(dealt.jobs, dealt.drawn, o.probe, worker_name, new_token, period);
+            PERFORM tidy_lines(dealt.turns, o.lane, o.priority);
+            is_open := has_open_line(o.lane, o.priority);
         END LOOP;
     END LOOP;
     RETURN json_build_object(
         'leases', ARRAY(SELECT lease_json(l) FROM unnest(started) l), 'work', small_work(started),
-        'lanes', lanes, 'any_left', NOT seen <@ emptied, 'any_parked', any_parked);
+        'lanes', lanes, 'any_left', lanes <> '{}' AND any_open_line(),
+        'any_aside', next_due IS NOT NULL, 'again', again);
 END $$;

@@ -1,20 +1,34 @@
--- The routes file, as the database holds it.
+-- The routes file as the database holds it, and what operators set beside it.
 
 CREATE FUNCTION current_config() RETURNS jsonb LANGUAGE sql STABLE
 RETURN jsonb_build_object(
     'providers', (SELECT coalesce(jsonb_object_agg(name, config), '{}') FROM providers),
     'routes', (SELECT coalesce(jsonb_object_agg(r.name, s.spec), '{}')
                FROM routes r JOIN snapshots s ON s.id = r.snapshot_id),
-    'owners', (SELECT coalesce(jsonb_object_agg(owner, to_jsonb(o) - 'owner'), '{}')
-               FROM owner_limits o));
+    'owners', (SELECT coalesce(jsonb_object_agg(owner, jsonb_build_object(
+                   'max_running', nullif(max_running, 'Infinity'),
+                   'max_queued', nullif(max_queued, 'Infinity'),
+                   'daily_budget', nullif(daily_budget, 'Infinity')::text)), '{}')
+               FROM owner_limits WHERE from_file));
 
--- Replaces the configuration, and returns the one before.
-CREATE FUNCTION apply_config(new jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION look_again_at_all() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM look_again(ARRAY(SELECT DISTINCT owner FROM lines)), pg_notify('orchestrator_work', '');
+END $$;
+
+-- Replaces the configuration. Returns the `old` one, or the `problem` that stopped it.
+CREATE FUNCTION apply_config(new jsonb, dry_run boolean) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     old jsonb;
+    problem text;
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('orchestrator.apply'));
     old := current_config();
+    problem := price_problem(new, new @? '$.owners.*.daily_budget ? (@ != null)' OR EXISTS (
+        SELECT FROM owner_limits WHERE daily_budget < 'Infinity' AND NOT from_file));
+    IF dry_run OR problem IS NOT NULL THEN
+        RETURN jsonb_build_object('old', old, 'problem', problem);
+    END IF;
     -- In the order that settle() takes them, or the two could deadlock.
     PERFORM FROM circuits ORDER BY provider, model, key_id FOR UPDATE;
 
@@ -40,10 +54,58 @@ BEGIN
     SELECT key, s.id FROM jsonb_each(new -> 'routes')
     JOIN snapshots s ON s.digest = sha256(jsonb_send(value));
 
-    DELETE FROM owner_limits;
-    INSERT INTO owner_limits (owner, max_running)
-    SELECT key, (value ->> 'max_running')::integer FROM jsonb_each(new -> 'owners');
+    -- An entry is whole: what it leaves out is not taken from the default's.
+    DELETE FROM owner_limits WHERE from_file;
+    INSERT INTO owner_limits
+    SELECT key, true, coalesce(value ->> 'max_running', 'Infinity')::numeric,
+           coalesce(value ->> 'max_queued', 'Infinity')::numeric,
+           coalesce(value ->> 'daily_budget', 'Infinity')::numeric
+    FROM jsonb_each(new -> 'owners');
 
+    IF old - 'routes' <> new - 'routes' THEN
+        PERFORM look_again_at_all();
+    END IF;
     PERFORM pg_notify('orchestrator_fleet', '');
-    RETURN old;
+    RETURN jsonb_build_object('old', old, 'problem', NULL);
+END $$;
+
+-- Changes the limits that `changes` names, where null goes back to the routes file's. Returns the
+-- problem that stopped it, if any.
+CREATE FUNCTION set_limits(of_owner text, changes jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    problem text;
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared(hashtext('orchestrator.apply'));
+    IF (changes ->> 'daily_budget')::numeric < 'Infinity' THEN
+        problem := price_problem(jsonb_build_object('routes', (
+            SELECT jsonb_object_agg(r.name, s.spec) FROM routes r JOIN snapshots s ON s.id = r.snapshot_id
+        )), true);
+        IF problem IS NOT NULL THEN
+            RETURN problem;
+        END IF;
+    END IF;
+    INSERT INTO owner_limits AS old
+    SELECT of_owner, false, max_running, max_queued, daily_budget
+    FROM jsonb_populate_record(NULL::owner_limits, changes)
+    ON CONFLICT (owner, from_file) DO UPDATE SET (max_running, max_queued, daily_budget) = (
+        SELECT max_running, max_queued, daily_budget FROM jsonb_populate_record(old, changes));
+    DELETE FROM owner_limits WHERE owner = of_owner AND NOT from_file
+                               AND coalesce(max_running, max_queued, daily_budget) IS NULL;
+    IF of_owner = 'default' THEN
+        PERFORM look_again_at_all();
+    ELSE
+        PERFORM look_again(ARRAY[of_owner]), pg_notify('orchestrator_work', '');
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION describe_limits(of_owner text) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT json_build_object(
+        'owner', of_owner, 'max_running', l.max_running, 'max_queued', l.max_queued,
+        'daily_budget', l.daily_budget::text, 'spent_today', trim_scale(p.spent)::text,
+        'reserved', trim_scale(p.reserved)::text,
+        'running', (SELECT count(*) FROM leases WHERE owner = of_owner),
+        'queued', (SELECT count(*) FROM queue WHERE owner = of_owner))
+    FROM limits_of(of_owner) l, owner_purse(of_owner) p);
 END $$;

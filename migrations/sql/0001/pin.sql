@@ -6,10 +6,13 @@ DECLARE
     name text;
 BEGIN
     FOREACH name IN ARRAY ARRAY[
-        'submit', 'enqueue', 'claim', 'ready_lanes', 'provider_room', 'owner_cap', 'settle', 'renew',
-        'take_expired', 'fail_queued', 'cancel', 'apply_config', 'describe', 'forget_replaced_keys',
-        'book_call', 'save_submissions', 'hand_back', 'take_unwanted', 'watch', 'publish', 'load_work',
-        'await_job'
+        'submit', 'enqueue', 'estimate', 'begin_uploads', 'describe', 'await_job', 'watch',
+        'place_of', 'place_in_line', 'cancel', 'cancel_unlocked', 'erase_jobs', 'erase_owner',
+        'claim', 'load_work', 'book_call', 'save_submissions', 'publish', 'renew', 'hand_back', 'settle',
+        'take_expired', 'take_unwanted', 'fail_queued', 'stop_overdue', 'erase_expired', 'take_litter',
+        'litter_swept', 'fold_depths', 'forget_empty_lanes', 'forget_replaced_keys', 'queued_lanes',
+        'lanes_left', 'lane_depths', 'provider_room', 'provider_purse', 'apply_config', 'set_limits',
+        'describe_limits', 'reset_circuits'
     ] LOOP
         EXECUTE 'ALTER FUNCTION ' || name || ' SET search_path = orchestrator, pg_temp'
             ' SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off'

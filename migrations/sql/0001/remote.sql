@@ -77,7 +77,8 @@ DECLARE
 BEGIN
     WITH taken AS (
         UPDATE leases l
-        SET token = new_token, duration = period, expires_at = clock_timestamp() + period
+        SET token = new_token, duration = period, expires_at = clock_timestamp() + period,
+            granted_in = this_database()
         WHERE id = ANY (ARRAY(
             SELECT id FROM leases
             WHERE token IS NULL AND id = coalesce(only_job, id)

@@ -1,8 +1,9 @@
--- Every way in which a lease or a job ends. A live job is one row, in `queue` or in `leases`,
+-- How a worker ends a lease. A live job is one row, in `queue` or in `leases`,
 -- and whoever deletes that row decides what happens next.
 
 CREATE TYPE settlement AS (
-    id uuid, token uuid, outcome text, billed text, cost numeric, latency_ms bigint,
+    id uuid, token uuid, outcome text, billed text, cost numeric, cost_status text,
+    outputs_made integer, input_tokens bigint, output_tokens bigint, latency_ms bigint,
     attempt_error jsonb, counted boolean, wait float8, isolated boolean, usage jsonb,
     request_id text, remote_ended boolean,
     status text, error jsonb, outputs jsonb, warnings jsonb,
@@ -82,8 +83,9 @@ BEGIN
     ELSE
         UPDATE calls
         SET outcome = s.outcome, counted = s.counted, billed = s.billed, cost = s.cost,
-            latency_ms = s.latency_ms, error = s.attempt_error, usage = s.usage,
-            request_id = coalesce(s.request_id, request_id)
+            cost_status = s.cost_status, outputs = s.outputs_made, input_tokens = s.input_tokens,
+            output_tokens = s.output_tokens, latency_ms = s.latency_ms, error = s.attempt_error,
+            usage = s.usage, request_id = coalesce(s.request_id, request_id)
         WHERE generation_id = l.id AND number = l.attempts;
     END IF;
 
@@ -94,10 +96,12 @@ BEGIN
         WHERE id = l.id;
     ELSE
         INSERT INTO queue (id, lane, priority, owner, ready_at, attempts, spent, deadline,
-                           expires_at, parked_until)
+                           quotes, expires_at, parked_until)
         VALUES (l.id, s.lane, l.priority, l.owner,
                 CASE WHEN s.to_back THEN clock_timestamp() ELSE l.ready_at END,
-                l.attempts, l.spent + s.counted::integer, l.deadline, l.deadline,
+                l.attempts, l.spent + s.counted::integer, l.deadline, l.quotes,
+                least(l.deadline, CASE WHEN l.attempts = 0 THEN l.ready_at + make_interval(
+                    secs => (spec_of(l.lane) ->> 'queue_timeout')::float8) END),
                 CASE WHEN s.delay > 0 THEN clock_timestamp() + make_interval(secs => s.delay) END);
         PERFORM pg_notify('orchestrator_work', ''), tell_watchers(l, '{"failed": true}');
     END IF;
@@ -112,22 +116,24 @@ DECLARE
     held record;
     applied integer[] := '{}';
     finished uuid[] := '{}';
+    ended leases[] := '{}';
 BEGIN
     -- By provider and model, which is the order that every worker locks circuits in.
     FOR held IN
-        WITH ended AS (
+        WITH gone AS (
             DELETE FROM leases l USING generate_subscripts(batch, 1) place
             WHERE l.id = batch[place].id AND l.token = batch[place].token
             RETURNING l, place)
-        SELECT * FROM ended ORDER BY (l).provider, (l).model, place
+        SELECT * FROM gone ORDER BY (l).provider, (l).model, place
     LOOP
         PERFORM end_lease(held.l, batch[held.place]);
         applied := applied || held.place;
+        ended := ended || held.l;
         IF batch[held.place].status IS NOT NULL THEN
             finished := finished || (held.l).id;
         END IF;
     END LOOP;
-    PERFORM announce_finished(finished);
+    PERFORM announce_finished(finished), book(ended);
     IF cardinality(applied) = cardinality(batch) THEN
         RETURN '[]';
     END IF;
@@ -160,72 +166,25 @@ CREATE FUNCTION take_expired(
 ) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    expired leases[];
     taken json[];
 BEGIN
     -- A long gap between calls also shows a stall that broke no connection.
     IF moment - last_call > greatest(period / 2, '1.2 s') THEN
         back_since := moment;
     END IF;
+    expired := ARRAY(
+        SELECT l FROM leases l
+        WHERE expires_at < moment AND id <> ALL (held)
+          AND greatest(pg_postmaster_start_time(), back_since) + duration < moment
+        LIMIT 1000 FOR UPDATE SKIP LOCKED);
+    PERFORM abandon_uploads(expired[i]) FROM generate_subscripts(expired, 1) i;
     WITH changed AS (
         UPDATE leases l
         SET token = new_token, duration = period, expires_at = moment + period,
             crashes = crashes + (token IS NOT NULL)::integer
-        WHERE id = ANY (ARRAY(
-            SELECT id FROM leases
-            WHERE expires_at < moment AND id <> ALL (held)
-              AND greatest(pg_postmaster_start_time(), back_since) + duration < moment
-            LIMIT 1000 FOR UPDATE SKIP LOCKED))
+        WHERE id = ANY (ARRAY(SELECT id FROM unnest(expired)))
         RETURNING l)
     SELECT coalesce(array_agg(lease_json(l)), '{}') INTO taken FROM changed;
     RETURN json_build_object('leases', taken, 'at', moment, 'back_since', back_since);
-END $$;
-
--- Fails queued jobs. The last attempt's code wins where it is the caller's to mend.
-CREATE FUNCTION fail_queued(ids uuid[], code text, message text) RETURNS integer
-LANGUAGE plpgsql AS $$
-DECLARE
-    job queue;
-    last calls;
-    failed uuid[] := '{}';
-BEGIN
-    FOR job IN DELETE FROM queue WHERE id = ANY (ids) RETURNING * LOOP
-        SELECT * INTO last FROM calls WHERE generation_id = job.id AND number = job.attempts;
-        UPDATE generations
-        SET final_status = 'failed', finished_at = clock_timestamp(), error = jsonb_build_object(
-            'code', CASE WHEN last.error ->> 'code' = 'invalid_request' THEN 'invalid_request'
-                         WHEN code IS NOT NULL THEN code
-                         WHEN job.expires_at < job.deadline THEN 'queue_timeout'
-                         ELSE 'deadline_exceeded' END,
-            'message', concat(message, '; the last attempt was ' || (last.error ->> 'code') || ' at '
-                                       || last.provider || ': ' || (last.error ->> 'message')))
-        WHERE id = job.id;
-        failed := failed || job.id;
-    END LOOP;
-    PERFORM announce_finished(failed);
-    RETURN cardinality(failed);
-END $$;
-
-CREATE FUNCTION cancel(job uuid, of_owner text) RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-    l leases;
-BEGIN
-    -- The row may be on its way from one table to the other, so look until it is found.
-    WHILE EXISTS (SELECT FROM generations
-                  WHERE id = job AND owner = coalesce(of_owner, owner) AND final_status IS NULL)
-    LOOP
-        DELETE FROM queue WHERE id = job;
-        IF NOT FOUND THEN
-            DELETE FROM leases WHERE id = job RETURNING * INTO l;
-            CONTINUE WHEN NOT FOUND;
-            UPDATE calls
-            SET outcome = 'cancelled',
-                latency_ms = extract(epoch FROM clock_timestamp() - started_at) * 1000
-            WHERE generation_id = job AND number = l.attempts;
-            PERFORM pg_notify('orchestrator_cancel', job::text), disown_attempt(l);
-        END IF;
-        UPDATE generations SET final_status = 'cancelled', finished_at = clock_timestamp()
-        WHERE id = job;
-        PERFORM announce_finished(ARRAY[job]);
-    END LOOP;
-    RETURN describe(job, of_owner);
 END $$;

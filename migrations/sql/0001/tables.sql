@@ -8,7 +8,8 @@ CREATE TABLE installation (
 CREATE TABLE providers (
     name text COLLATE "C" PRIMARY KEY,
     config jsonb NOT NULL,
-    revision integer NOT NULL
+    revision integer NOT NULL,
+    disabled boolean NOT NULL DEFAULT false
 );
 
 CREATE TABLE snapshots (
@@ -23,9 +24,14 @@ CREATE TABLE routes (
 );
 
 CREATE TABLE owner_limits (
-    owner text COLLATE "C" PRIMARY KEY,
-    max_running integer
+    owner text COLLATE "C" NOT NULL,
+    from_file boolean NOT NULL,
+    max_running numeric,
+    max_queued numeric,
+    daily_budget numeric,
+    PRIMARY KEY (owner, from_file)
 );
+CREATE INDEX owner_limits_budgeted ON owner_limits (daily_budget) WHERE daily_budget < 'Infinity';
 
 CREATE TABLE generations (
     id uuid PRIMARY KEY,
@@ -41,6 +47,7 @@ CREATE TABLE generations (
     mask jsonb,
     metadata jsonb NOT NULL,
     created_at timestamptz NOT NULL,
+    start_at timestamptz,
     final_status text CONSTRAINT generations_final_status
         CHECK (final_status IN ('succeeded', 'failed', 'cancelled')),
     finished_at timestamptz,
@@ -48,10 +55,12 @@ CREATE TABLE generations (
     warnings jsonb,
     outputs jsonb
 ) WITH (fillfactor = 85);
-CREATE INDEX generations_by_owner ON generations (owner, id);
 CREATE UNIQUE INDEX generations_by_key ON generations (owner, key) WHERE key IS NOT NULL;
-CREATE INDEX generations_unsuccessful ON generations (final_status, id)
-    WHERE final_status IN ('failed', 'cancelled');
+CREATE INDEX generations_by_status ON generations (final_status, id) WHERE final_status IS NOT NULL;
+CREATE INDEX generations_by_owner ON generations (owner, final_status, id)
+    WHERE finished_at IS NOT NULL;
+CREATE INDEX generations_by_end ON generations (route, finished_at) INCLUDE (final_status)
+    WHERE finished_at IS NOT NULL;
 
 CREATE TABLE calls (
     generation_id uuid NOT NULL,
@@ -67,6 +76,10 @@ CREATE TABLE calls (
     repeats integer NOT NULL DEFAULT 1,
     billed text NOT NULL DEFAULT 'maybe',
     cost numeric,
+    cost_status text NOT NULL,
+    outputs integer NOT NULL DEFAULT 0,
+    input_tokens bigint,
+    output_tokens bigint,
     latency_ms bigint,
     error jsonb,
     usage jsonb,
@@ -84,12 +97,33 @@ CREATE TABLE queue (
     attempts integer NOT NULL,
     spent integer NOT NULL,
     deadline timestamptz NOT NULL,
+    quotes numeric[] NOT NULL,
     expires_at timestamptz NOT NULL,
     parked_until timestamptz
 );
 CREATE INDEX queue_ready ON queue (lane, priority, owner, ready_at, id) WHERE parked_until IS NULL;
 CREATE INDEX queue_parked ON queue (parked_until) WHERE parked_until IS NOT NULL;
-CREATE INDEX queue_expiry ON queue (expires_at);
+CREATE INDEX queue_expiry ON queue (lane, expires_at);
+CREATE INDEX queue_by_owner ON queue (owner, id) WHERE owner IS NOT NULL;
+CREATE INDEX queue_tried ON queue (lane, ready_at) WHERE attempts > 0;
+
+CREATE TABLE lines (
+    lane text COLLATE "C" NOT NULL,
+    priority smallint NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    offered_as text COLLATE "C",
+    why text,
+    until timestamptz
+);
+CREATE INDEX lines_open ON lines (offered_as, priority, owner) WHERE offered_as IS NOT NULL;
+CREATE INDEX lines_aside ON lines (owner) WHERE why IS NOT NULL;
+CREATE INDEX lines_due ON lines (until) WHERE until IS NOT NULL;
+
+CREATE TABLE depths (
+    snapshot_id integer NOT NULL,
+    jobs bigint NOT NULL
+);
+CREATE INDEX depths_by_snapshot ON depths (snapshot_id);
 
 CREATE TABLE leases (
     id uuid PRIMARY KEY,
@@ -100,12 +134,15 @@ CREATE TABLE leases (
     attempts integer NOT NULL,
     spent integer NOT NULL,
     deadline timestamptz NOT NULL,
+    quotes numeric[] NOT NULL,
     token uuid,
     member integer NOT NULL,
     provider text COLLATE "C" NOT NULL,
     model text COLLATE "C" NOT NULL,
     key_id text COLLATE "C" NOT NULL,
     probe boolean NOT NULL,
+    reserved numeric,
+    granted_in bigint NOT NULL,
     started_at timestamptz NOT NULL,
     duration interval NOT NULL,
     expires_at timestamptz NOT NULL,
@@ -128,6 +165,48 @@ CREATE TABLE unwanted (
 );
 CREATE INDEX unwanted_due ON unwanted (due_at);
 
+CREATE TABLE hangups (
+    generation_id uuid PRIMARY KEY,
+    provider text COLLATE "C" NOT NULL,
+    expires_at timestamptz NOT NULL
+);
+CREATE INDEX hangups_by_provider ON hangups (provider, expires_at);
+
+CREATE TABLE ledger (
+    owner text COLLATE "C" NOT NULL,
+    day date NOT NULL,
+    provider text COLLATE "C" NOT NULL,
+    attempts bigint NOT NULL,
+    outputs bigint NOT NULL,
+    input_tokens numeric NOT NULL,
+    output_tokens numeric NOT NULL,
+    known numeric NOT NULL,
+    estimated numeric NOT NULL,
+    possibly_billed numeric NOT NULL,
+    unpriced bigint NOT NULL,
+    PRIMARY KEY (owner, day, provider)
+) WITH (fillfactor = 85);
+CREATE INDEX ledger_by_day ON ledger (day) WHERE owner <> '';
+
+CREATE TABLE uploads (
+    generation_id uuid PRIMARY KEY,
+    owner text COLLATE "C" NOT NULL,
+    begun_in bigint NOT NULL,
+    due_at timestamptz NOT NULL
+);
+CREATE INDEX uploads_due ON uploads (due_at);
+
+CREATE TABLE litter (
+    generation_id uuid NOT NULL,
+    part text COLLATE "C" NOT NULL,
+    owner text COLLATE "C" NOT NULL,
+    may_grow boolean NOT NULL,
+    since timestamptz NOT NULL,
+    due_at timestamptz NOT NULL,
+    PRIMARY KEY (generation_id, part)
+);
+CREATE INDEX litter_due ON litter (due_at);
+
 CREATE UNLOGGED TABLE watchers (
     generation_id uuid NOT NULL,
     channel text COLLATE "C" NOT NULL,
@@ -147,6 +226,7 @@ CREATE TABLE turns (
     priority smallint NOT NULL,
     overflow boolean NOT NULL,
     owner text COLLATE "C" NOT NULL,
+    round_began timestamptz NOT NULL,
     PRIMARY KEY (lane, priority, overflow)
 );
 
@@ -184,13 +264,15 @@ CREATE TABLE workers (
     seen_at timestamptz NOT NULL
 );
 
--- Every job passes through these two, so they are vacuumed early and at full speed. Truncation
--- would take a lock that stalls claims.
-ALTER TABLE queue SET (
-    vacuum_truncate = off, vacuum_index_cleanup = on, autovacuum_vacuum_cost_delay = 0,
-    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000
-);
-ALTER TABLE leases SET (
-    vacuum_truncate = off, vacuum_index_cleanup = on, autovacuum_vacuum_cost_delay = 0,
-    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000
-);
+-- Every job passes through these, so they are vacuumed early and at full speed. Truncation would
+-- take a lock that stalls claims.
+DO $$
+DECLARE
+    name text;
+BEGIN
+    FOREACH name IN ARRAY ARRAY['queue', 'leases', 'lines', 'depths'] LOOP
+        EXECUTE 'ALTER TABLE ' || name || ' SET (vacuum_truncate = off, vacuum_index_cleanup = on,'
+            ' autovacuum_vacuum_cost_delay = 0, autovacuum_vacuum_scale_factor = 0,'
+            ' autovacuum_vacuum_threshold = 2000)';
+    END LOOP;
+END $$;

@@ -1,4 +1,4 @@
-"""Fails the queued jobs that are out of time, or have no provider left."""
+"""Fails the jobs that are out of time, or have no provider left."""
 
 import asyncio
 
@@ -17,17 +17,17 @@ class Expire:
 
     async def step(self) -> None:
         while count := await self._fail_a_batch():
-            log.warning("failed queued jobs that can no longer run", extra={"count": count})
+            log.warning("failed jobs that can no longer run", extra={"count": count})
         await asyncio.sleep(EVERY)
 
     async def _fail_a_batch(self) -> int:
-        lanes = await self._link.run(upkeep.live_lanes())
-        await self._view.learn(lanes["queued"] + lanes["overdue"])
-        count = 0
-        for lane in lanes["overdue"]:
-            message = f"its time ran out in the queue: {self._view.explain_wait(lane)}"
-            count += await self._link.run(upkeep.fail_overdue(lane, message))
-        for lane in lanes["queued"]:
+        count = await self._link.run(upkeep.stop_overdue())
+        lanes = await self._link.run(upkeep.queued_lanes())
+        await self._view.learn(lanes)
+        for lane, any_overdue in lanes.items():
+            if any_overdue:
+                why = self._view.explain_wait(lane, quoting=False)
+                count += await self._link.run(upkeep.fail_overdue(lane, why))
             if providers := self._view.removed_providers(lane):
                 message = f"every provider that it could use was removed: {', '.join(providers)}"
                 count += await self._link.run(upkeep.fail_abandoned(lane, providers, message))

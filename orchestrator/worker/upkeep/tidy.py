@@ -21,11 +21,13 @@ class Tidy:
 
     async def step(self) -> None:
         started = time.monotonic()
+        await self._link.run(upkeep.fold_depths())
         if self._settled.count - self._vacuumed_at_count >= VACUUM_AFTER_JOBS:
             self._vacuumed_at_count = self._settled.count
             await self._link.run(upkeep.vacuum())
         if started - self._forgot_at > FORGET_EVERY:
             self._forgot_at = started
             await self._link.run(upkeep.forget_stale_rows())
+            await self._link.run(upkeep.forget_empty_lanes())
         # The longer a vacuum of a large queue takes, the less often it runs.
         await asyncio.sleep(1 + 20 * (time.monotonic() - started))

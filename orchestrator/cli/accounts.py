@@ -1,0 +1,118 @@
+"""Commands about what owners have used, and may use."""
+
+import csv
+import sys
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+import orchestrator
+from orchestrator.cli.output import AsJson, counted, inert, print_json, print_table, say
+from orchestrator.cli.times import read_day
+from orchestrator.domain.errors import InvalidRequest
+from orchestrator.domain.ids import ANY_OWNER
+
+if TYPE_CHECKING:
+    from orchestrator.domain.accounts import Usage
+
+DAYS = 30
+TABLE_ROWS = 50
+_DIMENSIONS = ("day", "owner", "provider")
+_COUNTS = ("attempts", "outputs", "input_tokens", "output_tokens")
+_COSTS = ("cost", "known", "estimated", "possibly_billed", "unpriced")
+_LIMIT_WORDS = {"file": None, "unlimited": "Infinity"}
+
+Limit = Annotated[str | None, Option(metavar="N|unlimited|file", show_default=False)]
+
+
+def usage(
+    by: Annotated[str, Option(help="What to total by.")] = "day,owner,provider",
+    owner: Annotated[str | None, Option(help="Only this owner's.")] = None,
+    provider: Annotated[str | None, Option(help="Only this provider's.")] = None,
+    since: Annotated[
+        str | None, Option(help="The first day, in UTC; or 7d.", show_default=f"{DAYS} days in all")
+    ] = None,
+    until: Annotated[str, Option(help="The last day.")] = "today",
+    limit: Annotated[
+        int | None, Option(min=1, help="At most this many rows.", show_default="50 in a table")
+    ] = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show what was spent, by day, owner and provider."""
+    if as_json and as_csv:
+        raise InvalidRequest("choose --json or --csv")
+    last = read_day("--until", until)
+    first = last - timedelta(days=DAYS - 1) if since is None else read_day("--since", since)
+    if first > last:
+        raise InvalidRequest(f"--since ({first}) is after --until ({last})")
+    scope: Any = ANY_OWNER if owner is None else owner
+    totals = partial(
+        orchestrator.Client().usage, owner=scope, provider=provider, since=first, until=last
+    )
+    groups: Any = by.lower().replace(",", " ").split()
+    most = limit or (None if as_json or as_csv else TABLE_ROWS)
+    rows = totals(by=groups, limit=most and most + 1)
+    columns = [*(name for name in _DIMENSIONS if name in groups), *_COUNTS, *_COSTS]
+    [total] = totals(by=()) or [orchestrator.Usage()]
+    lines = [_cells(row, columns) for row in rows[:most]]
+    if as_json:
+        period = {"since": str(first), "until": str(last)}
+        print_json(period | {"rows": lines, "total": _cells(total, [*_COUNTS, *_COSTS])})
+    elif as_csv:
+        _print_csv(columns, lines)
+    else:
+        _print_usage(columns, lines, total, f"from {first} to {last} (UTC)")
+    if len(rows) > len(lines):
+        say(f"These are the first {len(lines):,} rows; --limit or --csv gives more.")
+
+
+def limits(
+    owner: Annotated[str, typer.Argument(help="`default` is every owner without an entry.")],
+    max_running: Limit = None,
+    max_queued: Limit = None,
+    daily_budget: Limit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show an owner's limits, or set them over the routes file's. They outlast `apply`."""
+    given = {"max_running": max_running, "max_queued": max_queued, "daily_budget": daily_budget}
+    changes: Any = {
+        name: _LIMIT_WORDS.get(text.lower(), text.removeprefix("$"))
+        for name, text in given.items()
+        if text is not None
+    }
+    client = orchestrator.Client()
+    found = client.set_limits(owner, **changes) if changes else client.limits(owner)
+    now = found.model_dump(mode="json")
+    if as_json:
+        print_json(now)
+        return
+    spent = (
+        f"{now['spent_today']} spent on {datetime.now(UTC):%Y-%m-%d}, {now['reserved']} reserved"
+    )
+    used = {"max_running": now["running"], "max_queued": now["queued"], "daily_budget": spent}
+    shown = {name: "unlimited" if now[name] is None else now[name] for name in used}
+    print_table(("limit", "value", "in use"), [(name, shown[name], used[name]) for name in used])
+
+
+def _cells(row: "Usage", columns: list[str]) -> dict[str, Any]:
+    fields = row.model_dump(mode="json")
+    return {name: fields[name] for name in columns}
+
+
+def _print_csv(columns: list[str], lines: list[dict[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout)
+    writer.writerow(columns)
+    writer.writerows([inert(str(cell)) for cell in line.values()] for line in lines)
+
+
+def _print_usage(columns: list[str], lines: list[Any], total: "Usage", period: str) -> None:
+    from orchestrator.cli.costs import describe_total
+
+    if lines:
+        print_table([name.replace("_", " ") for name in columns], [[*c.values()] for c in lines])
+        print()
+    print(f"{counted(total.attempts, 'attempt')} {period}: {describe_total(total)}.")
