@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-models bench bench-batching lint format postgres s3
+.PHONY: install demo test test-models bench bench-batching bench-crowd lint format postgres s3
 
 install: $(VENV)/.base postgres
 
@@ -21,6 +21,9 @@ bench: $(VENV)/.dev $(VENV)/peers/.done postgres s3
 
 bench-batching: $(VENV)/.dev $(VENV)/peers/.done postgres
 	$(BIN)/python -m benchmarks.batching $(VENV)/peers/bin/python
+
+bench-crowd: $(VENV)/.dev postgres
+	$(BIN)/python -m benchmarks.crowd
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
