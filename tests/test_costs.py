@@ -201,6 +201,7 @@ def test_usage_prints_a_table_json_or_csv(cli, spent):
     report = cli.json("usage", "--by", "Owner", "--until", f"{yesterday:%d %b %Y}")
     assert [(row["owner"], row["cost"]) for row in report["rows"]] == [("u", "0.50")]
     assert report["total"]["attempts"] == 2
+    assert [row["cost"] for row in cli.json("usage")["rows"]] == ["0.75", "0.25", "0.00", "0.50"]
     rows = list(csv.DictReader(io.StringIO(cli("usage", "--csv", "--since", "today").stdout)))
     assert [(row["owner"], row["cost"], row["unpriced"]) for row in rows] == [
         ("'=v", "0.75", "0"),

@@ -2,6 +2,7 @@
 
 import csv
 import sys
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 DAYS = 30
 TABLE_ROWS = 50
 _DIMENSIONS = ("day", "owner", "provider")
-_COUNTS = ("attempts", "outputs", "input_tokens", "output_tokens")
-_COSTS = ("cost", "known", "estimated", "possibly_billed", "unpriced")
+_TOTALS = (
+    *("attempts", "outputs", "input_tokens", "output_tokens"),
+    *("cost", "known", "estimated", "possibly_billed", "unpriced"),
+)
 _LIMIT_WORDS = {"file": None, "unlimited": "Infinity"}
 
 Limit = Annotated[str | None, Option(metavar="N|unlimited|file", show_default=False)]
@@ -53,21 +56,19 @@ def usage(
     totals = partial(
         orchestrator.Client().usage, owner=scope, provider=provider, since=first, until=last
     )
-    groups: Any = by.lower().replace(",", " ").split()
+    groups = by.lower().replace(",", " ").split()
+    columns = [*(name for name in _DIMENSIONS if name in groups), *_TOTALS]
     most = limit or (None if as_json or as_csv else TABLE_ROWS)
-    rows = totals(by=groups, limit=most and most + 1)
-    columns = [*(name for name in _DIMENSIONS if name in groups), *_COUNTS, *_COSTS]
+    rows = (_cells(row, columns) for row in _rows(totals, groups, most))
     [total] = totals(by=()) or [orchestrator.Usage()]
-    lines = [_cells(row, columns) for row in rows[:most]]
     if as_json:
-        period = {"since": str(first), "until": str(last)}
-        print_json(period | {"rows": lines, "total": _cells(total, [*_COUNTS, *_COSTS])})
+        _print_json(
+            {"since": str(first), "until": str(last), "total": _cells(total, _TOTALS)}, rows
+        )
     elif as_csv:
-        _print_csv(columns, lines)
+        _print_csv(columns, rows)
     else:
-        _print_usage(columns, lines, total, f"from {first} to {last} (UTC)")
-    if len(rows) > len(lines):
-        say(f"These are the first {len(lines):,} rows; --limit or --csv gives more.")
+        _print_table(columns, list(rows), total, f"from {first} to {last} (UTC)")
 
 
 def limits(
@@ -98,21 +99,44 @@ def limits(
     print_table(("limit", "value", "in use"), [(name, shown[name], used[name]) for name in used])
 
 
-def _cells(row: "Usage", columns: list[str]) -> dict[str, Any]:
+def _rows(
+    totals: Callable[..., list["Usage"]], by: list[str], most: int | None
+) -> Iterable["Usage"]:
+    if most is None and {"day", "owner"} <= {*by} <= {*_DIMENSIONS}:
+        # A day at a time, since a year of every owner's rows may not fit in memory.
+        days = [row.day for row in totals(by=["day"])]
+        return (row for day in days for row in totals(by=by, since=day, until=day))
+    rows = totals(by=by, limit=most and most + 1)
+    if most and len(rows) > most:
+        say(f"Showing the first {counted(most, 'row')}; --limit or --csv gives more.")
+    return rows[:most]
+
+
+def _cells(row: "Usage", columns: Sequence[str]) -> dict[str, Any]:
     fields = row.model_dump(mode="json")
     return {name: fields[name] for name in columns}
 
 
-def _print_csv(columns: list[str], lines: list[dict[str, Any]]) -> None:
+def _print_json(summary: dict[str, Any], rows: Iterable[dict[str, Any]]) -> None:
+    from pydantic_core import to_json
+
+    sys.stdout.write(to_json(summary).decode().removesuffix("}") + ',"rows":[')
+    sys.stdout.writelines("," * bool(n) + to_json(row).decode() for n, row in enumerate(rows))
+    print("]}")
+
+
+def _print_csv(columns: list[str], rows: Iterable[dict[str, Any]]) -> None:
     writer = csv.writer(sys.stdout)
     writer.writerow(columns)
-    writer.writerows([inert(str(cell)) for cell in line.values()] for line in lines)
+    for row in rows:
+        row |= {name: inert(row[name]) for name in ("owner", "provider") if name in row}
+        writer.writerow(row.values())
 
 
-def _print_usage(columns: list[str], lines: list[Any], total: "Usage", period: str) -> None:
+def _print_table(columns: list[str], rows: list[Any], total: "Usage", period: str) -> None:
     from orchestrator.cli.costs import describe_total
 
-    if lines:
-        print_table([name.replace("_", " ") for name in columns], [[*c.values()] for c in lines])
+    if rows:
+        print_table([name.replace("_", " ") for name in columns], [[*r.values()] for r in rows])
         print()
     print(f"{counted(total.attempts, 'attempt')} {period}: {describe_total(total)}.")

@@ -23,6 +23,8 @@ MediaKind = Literal["image", "text"]
 
 def plain_amount(amount: Decimal) -> str:
     """With its cents and no further zeros, and never with an exponent."""
+    if not amount:
+        return "0.00"
     whole, _, decimals = f"{amount:f}".partition(".")
     return f"{whole}.{decimals.rstrip('0'):0<2}"
 
