@@ -51,6 +51,7 @@ SAME = {
     "header again, turned round": table([*ROWS[:2], ROWS[0][::-1], ROWS[2][::-1]]),
     "short rows": CLEAN.replace("b,,", "b"),
     "header again": table([*ROWS[:2], ROWS[0], ROWS[2]]),
+    "code block": f"```csv\n{CLEAN}```\n",
     "typed values": CLEAN.replace("64x32,2", " 64 \u00d7 32 ,2.0"),
 }
 
@@ -59,6 +60,11 @@ SAME = {
 def test_a_saved_variant_reads_like_the_clean_file(read, variant):
     file = read(SAME[variant])
     assert (list(file.requests.values()), file.problems) == (EXPECTED, {})
+
+
+def test_a_row_of_totals_is_not_bought(read):
+    assert "row of totals" in read("prompt,n\na fox,1\ntotal,1\na hare,1\nTotal,3\n").problems[5]
+    assert read("prompt\ntotal\na hare\n").problems == {}
 
 
 def test_rows_are_named_by_the_line_they_start_on(read):

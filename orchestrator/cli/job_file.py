@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from orchestrator.domain.request import MAX_BATCH_BYTES, MAX_BATCH_JOBS
 
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _FORMULA_ERRORS = {"#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!", "#spill!", "#error!"}
+_FENCE = re.compile(r"```\w*\s*")
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'\[?\s*\{\s*"|[\[{]$')
 
 Cells = list[tuple[str, Any]]
@@ -49,7 +52,7 @@ class JobFile:
 
 
 def read_jobs(path: Path, allowed_params: Collection[str] = ()) -> JobFile:
-    lines = list(io.StringIO(_text(path), newline=None))
+    lines = _without_fence(list(io.StringIO(_text(path), newline=None)))
     found = JobFile(allowed_params)
     for line, cells in _records(lines, path.suffix.lower(), found):
         try:
@@ -63,6 +66,9 @@ def read_jobs(path: Path, allowed_params: Collection[str] = ()) -> JobFile:
             raise InvalidRequest(f"it holds more than {MAX_BATCH_JOBS:,} jobs; split it")
     if not found.requests and not found.problems:
         raise InvalidRequest("it holds no jobs")
+    for line, request in islice(reversed(found.requests.items()), 1):
+        if len(found.requests) > 1 and _TOTAL.fullmatch(str(request.get("prompt"))):
+            found.problems[line] = "it looks like a row of totals, and would be bought; delete it"
     if any("key" in request for request in found.requests.values()):
         keyless = (line for line, request in found.requests.items() if "key" not in request)
         found.problems |= dict.fromkeys(keyless, "it has no key, so a rerun would buy it again")
@@ -83,6 +89,14 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidRequest(f'line {line} is not UTF-8 text; save it as "CSV UTF-8"') from None
+
+
+def _without_fence(lines: list[str]) -> list[str]:
+    """A list that was copied from a chat or a Markdown page may still be in its code block."""
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if filled and all(_FENCE.fullmatch(lines[filled[end]]) for end in (0, -1)):
+        lines[filled[0]] = lines[filled[-1]] = "\n"
+    return lines
 
 
 def _records(lines: list[str], suffix: str, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
