@@ -28,8 +28,10 @@ NO_SLOTS = leases.Claim("w", str(uuid4()), timedelta(hours=1), 0, {}, None, Fals
 ROUTES = """
 [providers.up]
 kind = "openai"
+base_url = "{simulator}/unused/v1"
 [providers.down]
 kind = "openai"
+base_url = "{simulator}/unused/v1"
 enabled = false
 
 [routes.main]

@@ -1,7 +1,9 @@
 """Daily budgets: reserved with the attempt, and released only when it is surely unbilled."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from decimal import Decimal
 
 import psycopg
@@ -48,7 +50,10 @@ def test_a_budget_for_three_images_buys_three_of_fifty(sandbox, client, cli, bud
     ids = enqueue(client, 50)
     stalled = cli("worker", "--drain", code=1).stderr
     assert "daily_budget" in stalled
-    assert "has $0.00 left of $0.12 until midnight UTC" in client.waiting_for(ids[-1])
+    assert re.search(
+        r"(owner's daily_budget has \$0.00 left of \$0.12|provider a has less left) until midnight",
+        client.waiting_for(ids[-1]),
+    )
     assert (len(server.calls), statuses(client)) == (3, {"succeeded": 3, "queued": 47})
     assert client.usage()[0].cost == Decimal("0.12")
     with pytest.raises(BudgetExceeded, match=r"may cost \$0.04"):
@@ -128,6 +133,58 @@ def test_a_backlog_goes_back_to_its_first_member_the_next_day(client, by_hand, b
     assert [lease.provider for lease in by_hand.claim(5)] == ["a"]
 
 
+@pytest.mark.parametrize("spent", ["before the enqueue", "since"])
+def test_a_busy_member_that_a_job_cannot_pay_for_is_not_waited_for(sandbox, client, by_hand, spent):
+    sandbox.apply(routes("a, cost = 1", "b, tier = 1, cost = 0", a="max_concurrency = 1"))
+    client.set_limits("poor", daily_budget=1 if spent == "since" else 0, max_running=1)
+    enqueue(client, 1, owner="rich")
+    by_hand.claim()
+    enqueue(client, 3, owner="poor")
+    if spent == "since":
+        assert by_hand.claim() == []
+        client.set_limits("poor", daily_budget=0)
+    for _ in range(3):
+        [lease] = by_hand.claim(5)
+        assert by_hand.end(lease)
+        assert lease.provider == "b"
+
+
+def test_cheap_jobs_do_not_follow_a_dear_one_to_a_later_tier(sandbox, client):
+    sandbox.apply(routes("a, cost = 1", "b, tier = 1, cost = 10", a="daily_budget = 3"))
+    jobs = client.enqueue_many({"prompt": "x", "n": n} for n in (4, 1, 1, 1))
+    sandbox.drain()
+    assert [job.attempts[0].provider for job in client.wait_many(jobs)] == list("baaa")
+
+
+def test_a_job_that_waits_for_a_providers_reservations_passes_its_turn_on(sandbox, client, by_hand):
+    sandbox.apply(routes("a, cost = 1", a="daily_budget = 4"))
+    *_, small = client.enqueue_many(
+        {"prompt": "x", "owner": o, "n": 4 if o == "b" else 1} for o in "abc"
+    )
+    by_hand.claim()
+    assert [lease.id for _ in range(2) for lease in by_hand.claim()] == [small.id]
+
+
+def test_a_line_that_is_over_budget_comes_back_at_midnight(client, by_hand, budget, sql):
+    budget(1, "a, cost = 1")
+    enqueue(client, 2)
+    # It stays yesterday, so that midnight is nearer than any other reason to look again.
+    sql("""CREATE OR REPLACE FUNCTION orchestrator.utc_day(moment timestamptz) RETURNS date
+           RETURN (moment AT TIME ZONE 'UTC')::date - 1""")
+    by_hand.play(None)
+    by_hand.claim_once(1, by_hand.offers())
+    assert sql("SELECT until = date_trunc('day', now(), 'UTC') AS so FROM orchestrator.lines") == [
+        {"so": True}
+    ]
+
+
+def test_a_guess_at_the_tokens_is_no_more_than_was_reserved(sandbox, client, budget):
+    budget(0.0105, f"a, {BY_TOKEN}, max_tokens = 1000")
+    choice = {"index": 0, "message": {"content": "words " * 900}, "finish_reason": "stop"}
+    sandbox.simulator.provider("a").always(Reply(json={"choices": [choice]}))
+    assert Decimal("0.01") < run(sandbox).attempts[0].cost <= Decimal("0.0105")
+
+
 def test_what_is_only_reserved_sends_no_job_to_a_later_tier(client, by_hand, budget):
     budget(1, "a, cost = 1", "b, tier = 1, cost = 0")
     enqueue(client, 2)
@@ -136,7 +193,8 @@ def test_what_is_only_reserved_sends_no_job_to_a_later_tier(client, by_hand, bud
     assert [lease.provider for lease in by_hand.claim(5)] == ["a"]
 
 
-def test_one_owners_large_job_holds_up_no_other_owner(sandbox, client, by_hand):
+@pytest.mark.parametrize("end", ["cancel", "deadline"])
+def test_one_owners_large_job_holds_up_no_other_owner(sandbox, client, by_hand, sql, end):
     sandbox.apply(routes("a, cost = 1", a="daily_budget = 4"))
     enqueue(client, 1, owner="a")
     large = client.enqueue("x", owner="a", n=4)
@@ -144,9 +202,12 @@ def test_one_owners_large_job_holds_up_no_other_owner(sandbox, client, by_hand):
     by_hand.play(None)
     [other] = enqueue(client, 1, owner="b")
     assert [lease.id for lease in by_hand.claim(5)] == [other]
-    assert "the daily_budget of the provider a has $3.00 left" in client.waiting_for(large.id)
+    assert "the daily_budget of the provider a has less left" in client.waiting_for(large.id)
     assert f"behind its owner's job {large.id}" in client.waiting_for(behind.id)
-    client.cancel(large.id)
+    if end == "cancel":
+        client.cancel(large.id)
+    else:
+        sql("SELECT orchestrator.fail_queued(ARRAY[%s::uuid], NULL, '')", large.id)
     assert [lease.id for lease in by_hand.claim(5)] == [behind.id]
 
 
@@ -184,6 +245,20 @@ def test_a_budget_needs_prices(client, budget, member, needs):
     with pytest.raises(ConfigError, match=rf"routes.main, member 1 \(a/m\): .* needs {needs}"):
         budget(1, member)
     client.enqueue("the old routes stand", route="text")
+
+
+def test_a_bound_that_cannot_be_sent_is_refused(budget):
+    with pytest.raises(ConfigError, match="cannot be sent max_tokens"):
+        budget(1, f"a, {BY_TOKEN}, max_tokens = 9, lacks = ['max_tokens']")
+    budget(1, f"a, {BY_TOKEN}, lacks = ['max_tokens'], extra_body = {{ max_new_tokens = 9 }}")
+
+
+def test_a_job_for_a_later_day_needs_only_to_fit_a_whole_budget(sandbox, client, budget):
+    budget(1, "a, cost = 1")
+    run(sandbox)
+    client.enqueue("x", start_at=timedelta(days=1))
+    with pytest.raises(BudgetExceeded, match="more than all of"):
+        client.enqueue("x", n=2, start_at=timedelta(days=1))
 
 
 def test_a_providers_budget_needs_only_its_own_prices_and_an_owners_all(sandbox, client):

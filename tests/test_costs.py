@@ -91,6 +91,11 @@ COUNTED = {"prompt_tokens": 1000, "completion_tokens": 10}
         ("weight = 1", Reply(hang_up="before"), (None, "unpriced")),
         (BY_TOKEN, Reply(hang_up="midway"), ("0.00007755", "possibly_billed")),
         (BY_TOKEN, chat(ended="content_filter", **COUNTED), ("0.000156", "possibly_billed")),
+        (
+            BY_TOKEN,
+            chat(ended="content_filter", prompt_tokens=1000),
+            ("0.00015", "possibly_billed"),
+        ),
     ],
 )
 def test_an_attempt_records_its_cost_and_how_sure_that_is(sandbox, price, reply, expected):
@@ -185,7 +190,14 @@ def test_usage_is_grouped_and_filtered(client, sql, spent):
     assert rows(by=(), since=today, provider="a") == [(None, None, None, 1, 0)]
     assert (rows(limit=1), rows(owner="nobody", by=())) == (rows()[:1], [])
     assert sql("SELECT sum(cost) FROM orchestrator.usage") == [{"sum": 1.5}]
-    for bad in ({"owner": None}, {"by": ["model"]}, {"since": datetime.now(UTC)}, {"limit": 0}):
+    typos = {"provider": ""}, {"provider": "c"}
+    for bad in (
+        *typos,
+        {"owner": None},
+        {"by": ["model"]},
+        {"since": datetime.now(UTC)},
+        {"limit": 0},
+    ):
         with pytest.raises(InvalidRequest):
             client.usage(**bad)
 
@@ -208,6 +220,8 @@ def test_usage_prints_a_table_json_or_csv(cli, spent):
         ("u", "0.25", "0"),
         ("'=v", "0.00", "1"),
     ]
+    assert cli.json("usage", "--since", "2d")["since"] == str(yesterday)
+    assert "out of range" in cli("usage", "--until", "0001-01-02", code=2).stderr
     assert "is after" in cli("usage", "--since", "2999-01-01", code=2).stderr
 
 
@@ -226,6 +240,7 @@ def test_a_dry_run_gives_the_count_and_the_range_and_changes_nothing(sandbox, cl
         "least": "0.01",
         "most": "0.04",
         "unpriced": 0,
+        "refusal": None,
     }
     assert (len(client.list()), len(list(cli.cwd.iterdir()))) == (1, 2)
     bad = cli("enqueue", "--file", "-", "--dry-run", input="prompt,n\nx,1\nx,9\n", code=2)
@@ -238,6 +253,9 @@ def test_a_dry_run_gives_the_count_and_the_range_and_changes_nothing(sandbox, cl
     ("member", "options", "least", "most"),
     [
         ("cost = 1, outputs_per_call = 4, extra_body = { n = 3 }", {}, 3, 3),
+        ("cost = 1", {"params": {"num_outputs": "4"}}, 4, 4),
+        ("cost = 1", {"params": {"num_outputs": [4]}}, 1, 1),
+        ("max_tokens = 5", {"params": {"max_completion_tokens": 70}}, 0, 70),
         ("max_tokens = 5", {"n": 2}, 0, 10),
         ("max_tokens = 5", {"max_tokens": 7}, 0, 7),
         ("extra_body = { max_completion_tokens = 9 }", {"max_tokens": 7}, 0, 9),
@@ -245,6 +263,7 @@ def test_a_dry_run_gives_the_count_and_the_range_and_changes_nothing(sandbox, cl
 )
 def test_an_estimate_follows_what_will_be_sent(sandbox, member, options, least, most):
     by_token = "" if "cost" in member else ", cost_per_million_tokens = { input = 0, output = 1e6 }"
-    sandbox.apply(routes(f"a, {member}{by_token}"))
+    allowed = "allow_params = ['num_outputs', 'max_completion_tokens']"
+    sandbox.apply(routes(f"a, {member}{by_token}", route=allowed))
     estimate = sandbox.client.estimate([{"prompt": "x", **options}])
     assert (estimate.least, estimate.most) == (least, most)

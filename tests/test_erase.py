@@ -13,7 +13,7 @@ import pytest
 
 from orchestrator import ConfigError, Erased, InvalidRequest, NotFound
 from orchestrator.client.submission import Submission
-from orchestrator.db import leases
+from orchestrator.db import erasure, leases
 from orchestrator.db.binaries import find_binaries
 from orchestrator.storage import keys
 from orchestrator.testing import Reply, Sandbox
@@ -114,6 +114,8 @@ def test_erasing_a_job_leaves_its_owners_others(sandbox, client, cli):
     for wrong in (lambda: client.erase(job.id, owner="v"), lambda: client.erase(None, owner="u")):
         with pytest.raises(NotFound):
             wrong()
+    assert cli("erase", "--owner", "u", "--dry-run").stderr == "Would erase 2 jobs.\n"
+    assert client.erase(job.id, dry_run=True).jobs == 1
     assert cli.json("erase", job.id) == {"jobs": 1, "objects": 3}
     assert (client.list(), stored_files(sandbox)) == ([kept], files)
     assert SECRET not in dump(sandbox)
@@ -122,7 +124,13 @@ def test_erasing_a_job_leaves_its_owners_others(sandbox, client, cli):
     assert client.erase(owner="u") == Erased(jobs=0, objects=0)
 
 
-@pytest.mark.parametrize("arguments", [[], ["--owner", ""], [""], ["", "--owner", "default"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *([], ["--owner", ""], [""], ["", "--owner", "default"], ["--owner", "default "]),
+        ["--owner", "u", "--owner", "default"],
+    ],
+)
 def test_an_erase_that_names_nothing_erases_nothing(client, cli, arguments):
     client.enqueue("x", route="text")
     cli("erase", *arguments, code=2)
@@ -194,16 +202,20 @@ def test_retention_erases_only_its_routes_old_finished_jobs(sandbox, client, sql
         sql(age, timedelta(days), job.id)
     sandbox.worker().process_one(young.id)
     assert len(client.list()) == 4  # By default nothing expires.
-    sandbox.apply(routes("a", kind="image", route="retention = '7d'"))
+    assert sandbox.apply(routes("a", kind="image", route="retention = '1 week'")) == [
+        "~ routes.main: retention unset -> 7d",
+        "! routes.main: its retention erases 1 of its finished jobs at once",
+    ]
     with sandbox.working():
         until(lambda: not any(old.id in name for name in stored_files(sandbox)))
     assert [job.id for job in client.list()] == [queued.id, young.id, other.id]
     assert (len(stored_files(sandbox)), client.usage(by=())[0].attempts) == (4, 3)
 
 
-def test_retention_needs_its_unit(sandbox):
-    with pytest.raises(ConfigError, match="retention: expected a time with its unit"):
-        sandbox.apply(routes("a", route="retention = 30"))
+@pytest.mark.parametrize("retention", ["30", "'30'", "'6m'", "'6M'", "'1y'"])
+def test_retention_needs_a_unit_that_cannot_be_mistaken(sandbox, retention):
+    with pytest.raises(ConfigError, match="retention: expected a time with a clear unit"):
+        sandbox.apply(routes("a", route=f"retention = {retention}"))
 
 
 def test_a_dead_leases_objects_are_removed_and_its_successors_kept(
@@ -228,6 +240,24 @@ def test_what_a_cancelled_jobs_dead_worker_left_is_removed(sandbox, client, by_h
     leave_output(sandbox, lease)  # After the first sweep.
     with sandbox.working():
         until(lambda: stored_files(sandbox) == [])
+
+
+def test_an_erased_jobs_late_upload_is_removed_even_across_a_restart(sandbox, client, by_hand, sql):
+    client.enqueue("x", route="image")
+    [lease] = by_hand.claim()
+    assert by_hand.pool.run(erasure.erase_job(lease.id)) == 0  # It must be cancelled first.
+    sql("UPDATE orchestrator.leases SET granted_in = 0")
+    client.erase(lease.id)
+    leave_output(sandbox, lease)
+    with sandbox.working():
+        until(lambda: stored_files(sandbox) == [])
+
+
+def test_an_enqueue_is_refused_once_upkeep_may_have_given_its_inputs_up(sandbox, sql):
+    [row] = sql("""SELECT orchestrator.submit(json_build_array(json_build_object(
+        'id', orchestrator.first_id_at(now() - interval '23.5 h'), 'route', 'image', 'prompt', 'x',
+        'owner', 'u', 'inputs', '[{}]'::json)), false) AS answer""")
+    assert "the upload took a day" in row["answer"]["problems"][0]["message"]
 
 
 def test_inputs_are_removed_once_their_enqueue_is_rolled_back_and_not_before(sandbox, client, sql):

@@ -64,6 +64,7 @@ def test_a_capped_owner_goes_on_when_a_job_ends_or_is_cancelled(sandbox, client,
     ends = by_hand.end, lambda lease: client.cancel(lease.id), lambda _: client.erase(ids[2])
     for job_id, end in zip(ids, ends, strict=False):
         [lease] = by_hand.claim(5)
+        assert by_hand.claim_once(1, by_hand.offers(), only_job=ids[3]).leases == []
         assert (lease.id, by_hand.claim(5)) == (job_id, [])
         end(lease)
     assert [lease.id for lease in by_hand.claim(5)] == ids[3:]
@@ -120,6 +121,15 @@ def test_a_scheduled_job_starts_at_its_time_and_holds_up_no_other(sandbox, clien
     assert client.get(far.id).start_at == far.start_at
     assert client.waiting_for(far.id) == f"it is scheduled for {far.start_at:%Y-%m-%d %H:%M:%S} UTC"
     assert client.place_in_line(far.id) is None
+
+
+def test_an_idle_worker_is_told_to_poll_quickly_only_near_a_start(client, by_hand, sql):
+    client.enqueue("x", route="text", start_at=HOUR)
+    assert by_hand.claim() == []
+    assert not by_hand.claim_once(1, {}).due_soon
+    sql("UPDATE orchestrator.lines SET until = now() + '0.99 s'")
+    answer = by_hand.claim_once(1, {})
+    assert answer.due_soon or answer.any_left
 
 
 def test_time_limits_count_from_the_start_and_a_drain_waits_for_it(sandbox, client, sql):

@@ -46,7 +46,7 @@ def test_a_full_queue_refuses_until_a_job_leaves_it(sandbox, client, by_hand, en
 def test_a_batch_fits_whole_or_not_at_all(sandbox, client):
     sandbox.apply(routes("a", extra=owner_entry(max_queued=3)))
     enqueue(client, 1, owner="a")
-    with pytest.raises(QueueFull, match=r"request 3: .* leaves room for 2") as refusal:
+    with pytest.raises(QueueFull, match=r"request 3: .* has room for only 2") as refusal:
         client.enqueue_many({"prompt": "x", "owner": owner} for owner in "abaaba")
     assert (list(refusal.value.problems), len(client.list())) == ([3, 5], 1)
     client.enqueue_many({"prompt": "x", "owner": "a", "key": key} for key in "1212")
@@ -73,7 +73,10 @@ def test_a_full_queue_leaves_the_callers_transaction_usable(sandbox, client, sql
 def test_a_full_queue_is_one_line_and_exit_1(sandbox, cli):
     sandbox.apply(routes("a", route="max_queued = 1"))
     refused = cli("enqueue", "--file", "-", input="one\ntwo\n", code=1)
-    assert "line 2: the queue of the route 'main' is full" in refused.stderr
+    assert "line 2: the queue of the route 'main' has room for only 1" in refused.stderr
+    dry = cli("enqueue", "--file", "-", "--dry-run", input="one\ntwo\n", code=1)
+    assert dry.stdout.startswith("2 jobs. Cost: ")
+    assert "it would be refused now" in dry.stderr
     cli("enqueue", "one")
     assert len(cli("enqueue", "two", code=1).stderr.splitlines()) == 1
 
@@ -97,7 +100,7 @@ def test_set_limits_outlasts_apply_and_changes_only_what_it_names(sandbox, clien
     "limit",
     [
         *({"max_running": value} for value in (-1, 1.5, True, "many", 10**10, math.nan)),
-        *({"daily_budget": value} for value in (-0.01, "1,50", 1e-13, -math.inf, "", [])),
+        *({"daily_budget": value} for value in (-0.01, "1,50", -math.inf, "", [])),
     ],
 )
 def test_a_bad_limit_is_refused(client, limit):
@@ -119,6 +122,18 @@ def test_a_raised_limit_frees_waiting_jobs_at_once(sandbox, client, by_hand, how
     assert len(by_hand.claim(5)) == 2
 
 
+def test_apply_shows_the_limits_that_an_entry_lifts_or_cannot_change(sandbox, client, sql):
+    sandbox.apply(routes("a, cost = 1"))
+    client.set_limits("vip", daily_budget=Decimal(10) / 30)
+    assert sandbox.apply(routes("a, cost = 1", extra=owner_entry("vip", max_running=50))) == [
+        "+ owners.vip: max_running 50, max_queued unset, daily_budget unset",
+        "! owners.vip: what `orchestrator limits` or set_limits has set still wins",
+    ]
+    assert sql("SELECT owner, daily_budget FROM orchestrator.overrides") == [
+        {"owner": "vip", "daily_budget": Decimal("0.333333333333")}
+    ]
+
+
 def test_the_limits_command_shows_and_sets(sandbox, cli):
     sandbox.apply(routes("a, cost = 1", extra=owner_entry(max_running=5, max_queued=6)))
     cli("enqueue", "x", "--owner", "u")
@@ -128,6 +143,7 @@ def test_the_limits_command_shows_and_sets(sandbox, cli):
         "max_running": None,
         "max_queued": 6,
         "daily_budget": "2.50",
+        "overridden": ["daily_budget", "max_running"],
         "running": 0,
         "queued": 1,
         "spent_today": "0.00",

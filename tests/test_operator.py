@@ -182,6 +182,11 @@ def test_a_time_means_the_same_however_it_is_spelt(in_berlin, text):
     assert read_moment("start_at", text) == datetime(2031, 3, 4, 8, 30, tzinfo=UTC)
 
 
+@pytest.mark.parametrize("text", ["90m", "1h30m", "in 1.5 Hours", "+5400s", "1 hr 30 min"])
+def test_a_span_means_the_same_however_it_is_spelt(text):
+    assert read_moment("start_at", text) == timedelta(minutes=90)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

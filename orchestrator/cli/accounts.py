@@ -21,14 +21,13 @@ if TYPE_CHECKING:
 
 DAYS = 30
 TABLE_ROWS = 50
-_DIMENSIONS = ("day", "owner", "provider")
 _TOTALS = (
     *("attempts", "outputs", "input_tokens", "output_tokens"),
     *("cost", "known", "estimated", "possibly_billed", "unpriced"),
 )
 _LIMIT_WORDS = {"file": None, "unlimited": "Infinity"}
 
-Limit = Annotated[str | None, Option(metavar="N|unlimited|file", show_default=False)]
+_LIMIT_FORMS = "N|unlimited|file"
 
 
 def usage(
@@ -46,6 +45,8 @@ def usage(
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
 ) -> None:
     """Show what was spent, by day, owner and provider."""
+    from orchestrator.domain.accounts import DIMENSIONS
+
     if as_json and as_csv:
         raise InvalidRequest("choose --json or --csv")
     last = read_day("--until", until)
@@ -57,7 +58,7 @@ def usage(
         orchestrator.Client().usage, owner=scope, provider=provider, since=first, until=last
     )
     groups = by.lower().replace(",", " ").split()
-    columns = [*(name for name in _DIMENSIONS if name in groups), *_TOTALS]
+    columns = [*(name for name in DIMENSIONS if name in groups), *_TOTALS]
     most = limit or (None if as_json or as_csv else TABLE_ROWS)
     rows = (_cells(row, columns) for row in _rows(totals, groups, most))
     [total] = totals(by=()) or [orchestrator.Usage()]
@@ -73,9 +74,9 @@ def usage(
 
 def limits(
     owner: Annotated[str, typer.Argument(help="`default` is every owner without an entry.")],
-    max_running: Limit = None,
-    max_queued: Limit = None,
-    daily_budget: Limit = None,
+    max_running: Annotated[str | None, Option(metavar=_LIMIT_FORMS, help="Jobs at once.")] = None,
+    max_queued: Annotated[str | None, Option(metavar=_LIMIT_FORMS, help="Jobs waiting.")] = None,
+    daily_budget: Annotated[str | None, Option(metavar=_LIMIT_FORMS, help="USD a day.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show an owner's limits, or set them over the routes file's. They outlast `apply`."""
@@ -95,16 +96,24 @@ def limits(
         f"{now['spent_today']} spent on {datetime.now(UTC):%Y-%m-%d}, {now['reserved']} reserved"
     )
     used = {"max_running": now["running"], "max_queued": now["queued"], "daily_budget": spent}
-    shown = {name: "unlimited" if now[name] is None else now[name] for name in used}
-    print_table(("limit", "value", "in use"), [(name, shown[name], used[name]) for name in used])
+    rows = [
+        (
+            name,
+            "unlimited" if now[name] is None else now[name],
+            "set here" if name in found.overridden else "routes file",
+            in_use,
+        )
+        for name, in_use in used.items()
+    ]
+    print_table(("limit", "value", "from", "in use"), rows)
 
 
 def _rows(
     totals: Callable[..., list["Usage"]], by: list[str], most: int | None
 ) -> Iterable["Usage"]:
-    if most is None and {"day", "owner"} <= {*by} <= {*_DIMENSIONS}:
+    if most is None and {"day", "owner"} <= {*by}:
         # A day at a time, since a year of every owner's rows may not fit in memory.
-        days = [row.day for row in totals(by=["day"])]
+        days = dict.fromkeys(row.day for row in totals(by={*by} - {"owner"}))
         return (row for day in days for row in totals(by=by, since=day, until=day))
     rows = totals(by=by, limit=most and most + 1)
     if most and len(rows) > most:

@@ -8,14 +8,15 @@ from typer import Option
 import orchestrator
 from orchestrator.cli.output import AsJson, counted, print_json, say
 from orchestrator.cli.times import read_moment
-from orchestrator.domain.errors import InvalidRequest, OrchestratorError
+from orchestrator.domain.errors import InvalidRequest, NotFound, OrchestratorError
 
 REFUSALS_SHOWN = 20
 
 JobId = Annotated[str | None, typer.Argument(metavar="[ID]", help="Or select jobs with options.")]
-Route = Annotated[str | None, Option(help="Only this route's.")]
-Owner = Annotated[str | None, Option(help="Only this owner's.")]
-ErrorCode = Annotated[str | None, Option(help="The job's, or its last attempt's.")]
+# Lists, so that a repeat is refused. Otherwise the last would win, and the others be left undone.
+Route = Annotated[list[str] | None, Option(help="Only this route's.")]
+Owner = Annotated[list[str] | None, Option(help="Only this owner's.")]
+ErrorCode = Annotated[list[str] | None, Option(help="Only those whose last error has this code.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only count them.")]
 Provider = Annotated[str, typer.Argument(help="Its name in the routes file.")]
 
@@ -52,14 +53,16 @@ def retry(
     owner: Owner = None,
     error_code: ErrorCode = None,
     since: Annotated[str | None, Option(help="Ended since this time, or within 2h.")] = None,
-    status: Annotated[str | None, Option(help="Or cancelled.", show_default="failed")] = None,
+    status: Annotated[
+        str | None, Option(help="failed or cancelled.", show_default="failed")
+    ] = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a new job from one that failed or was cancelled, or from each that matches."""
-    status = status and status.lower()
+    statuses = None if status is None else [status.lower()]
     wanted = _filters(
-        job_id, dry_run, since, route=route, owner=owner, error_code=error_code, status=status
+        job_id, dry_run, since, route=route, owner=owner, error_code=error_code, status=statuses
     )
     client = orchestrator.Client()
     if job_id is not None:
@@ -70,7 +73,7 @@ def retry(
     if as_json:
         print_json(result.model_dump() | {"dry_run": dry_run})
     elif result.jobs and not dry_run:
-        print("\n".join(result.jobs.values()))
+        print("\n".join(map(str, result.jobs.values())))
     say(f"{'Would retry' if dry_run else 'Retried'} {counted(len(result.jobs), 'job')}.")
     for old_id, why in list(result.refused.items())[:REFUSALS_SHOWN]:
         say(f"job {old_id}: {why}")
@@ -80,15 +83,21 @@ def retry(
 
 def erase(
     job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or use --owner.")] = None,
-    owner: Annotated[str | None, Option(help="Without an id: all of this owner's jobs.")] = None,
+    owner: Annotated[list[str] | None, Option(help="Without an id: all of their jobs.")] = None,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Cancel jobs, and delete their prompts, results and files for good. Usage totals are kept."""
-    given: dict[str, Any] = {"job_id": job_id, "owner": owner}
-    erased = orchestrator.Client().erase(**{k: v for k, v in given.items() if v is not None})
+    wanted = _given_once(owner=owner) | ({} if job_id is None else {"job_id": job_id})
+    erased = orchestrator.Client().erase(**wanted, dry_run=dry_run)
+    if not erased.jobs and owner and owner[0] != owner[0].strip():
+        raise NotFound(f"the owner {owner[0]!r} has no jobs; mind the spaces around its name")
     if as_json:
         print(erased.model_dump_json())
-    say(f"Erased {counted(erased.jobs, 'job')} and {counted(erased.objects, 'object')}.")
+    if dry_run:
+        say(f"Would erase {counted(erased.jobs, 'job')}.")
+    else:
+        say(f"Erased {counted(erased.jobs, 'job')} and {counted(erased.objects, 'object')}.")
 
 
 def disable(provider: Provider) -> None:
@@ -109,10 +118,20 @@ def reset(provider: Provider) -> None:
     say(f"Reset {provider}.")
 
 
-def _filters(job_id: str | None, dry_run: bool, since: str | None, **more: Any) -> dict[str, Any]:
-    more["since"] = None if since is None else read_moment("--since", since, past=True)
-    given = {name: value for name, value in more.items() if value is not None}
-    if job_id is None and not given.keys() - {"status"}:
+def _given_once(**options: list[str] | None) -> dict[str, Any]:
+    for name, values in options.items():
+        if values and len(values) > 1:
+            raise InvalidRequest(f"--{name.replace('_', '-')} can be given only once")
+    return {name: values[0] for name, values in options.items() if values}
+
+
+def _filters(
+    job_id: str | None, dry_run: bool, since: str | None, **more: list[str] | None
+) -> dict[str, Any]:
+    given = _given_once(**more)
+    if since is not None:
+        given["since"] = read_moment("--since", since, past=True)
+    if job_id is None and not given:
         raise InvalidRequest("give a job's id, or --route, --owner, --error-code or --since")
     if job_id is not None and (dry_run or given.keys() - {"owner"}):
         raise InvalidRequest("with a job's id, the only other option is --owner")

@@ -63,11 +63,10 @@ def _submit(
         # With a bad row already known, the rest are only checked, to name every fault at once.
         result = send(Submission(client._backend, requests, dry_run=dry_run or bool(file.problems)))
     except LimitReached as refusal:
-        if not file.problems:
-            index, why = min(refusal.problems.items())
-            raise type(refusal)(
-                f"{path}, line {lines[index]}: {why}\nNothing was enqueued."
-            ) from None
+        if file.problems:
+            raise _refusal(path, file) from None
+        index, why = min(refusal.problems.items())
+        raise type(refusal)(f"{path}, line {lines[index]}: {why}\nNothing was enqueued.") from None
     except InvalidRequest as refusal:
         if not refusal.problems:
             raise

@@ -13,7 +13,7 @@ import orchestrator
 from orchestrator.cli import fields
 from orchestrator.cli.operate import Local
 from orchestrator.cli.output import AsJson, counted, say
-from orchestrator.domain.errors import InvalidRequest, Stalled
+from orchestrator.domain.errors import InvalidRequest, LimitReached, Stalled
 from orchestrator.domain.ids import checked_owner
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def enqueue(
     seed: Seed = None,
     param: Param = None,
     start_at: Annotated[
-        str | None, Option(metavar="TIME", help="Not before this date and time, or for 10m.")
+        str | None, Option(metavar="TIME", help="A date and time, or a delay such as 10m.")
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only check the jobs, and say what they would cost.")
@@ -156,6 +156,8 @@ def _estimate(client: "Client", prompt: str, file: Path | None, flags: Any, as_j
         more = f" ({estimate.repeats:,} more are repeats)" if estimate.repeats else ""
         print(f"{counted(estimate.jobs, 'job')}{more}. Cost: {costs.describe_estimate(estimate)}.")
     say("Dry run: nothing was enqueued. The cost is for one attempt each.")
+    if estimate.refusal:
+        raise LimitReached(f"it would be refused now: {estimate.refusal}")
 
 
 def _enqueue_file(

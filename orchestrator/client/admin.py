@@ -48,9 +48,9 @@ def parse_routes(text: str, folder: Path) -> routes_file.Config:
 
 
 def apply(backend: Backend, config: routes_file.Config, *, dry_run: bool = False) -> list[str]:
-    """Replace the providers, routes and owner limits. Returns a line for each change."""
+    """Replace the providers, routes and owner limits. Returns a line for each change or warning."""
     new = config.as_json()
     result = backend.run(fleet.apply_config(new, dry_run=dry_run))
     if result["problem"]:
         raise ConfigError(result["problem"])
-    return describe_changes(result["old"], new)
+    return describe_changes(result["old"], new) + [f"! {line}" for line in result["warnings"]]

@@ -16,12 +16,11 @@ from orchestrator.domain.errors import InvalidRequest, Refused, unknown_name
 from orchestrator.domain.failure import JOB_CODES, Code
 from orchestrator.domain.generation import Generation
 from orchestrator.domain.ids import ANY_OWNER, UNSET, Scope, Unset, scope
-from orchestrator.domain.times import Moment, checked_moment
+from orchestrator.domain.times import LONGEST, Moment, checked_moment
 from orchestrator.storage import keys
 from orchestrator.storage.store import ObjectMissing
 
 CODES = (*get_args(Code), *JOB_CODES)
-LONGEST_AGO = timedelta(days=36_500)
 
 
 def checked_filter(
@@ -39,7 +38,7 @@ def checked_filter(
     if error_code is not UNSET and error_code not in CODES:
         raise InvalidRequest(unknown_name("error code", str(error_code), CODES))
     moment = None if since is UNSET else checked_moment("since", since)
-    if isinstance(moment, timedelta) and not timedelta(0) <= moment <= LONGEST_AGO:
+    if isinstance(moment, timedelta) and not timedelta(0) <= moment <= LONGEST:
         raise InvalidRequest("since must be from 0 to 100 years ago")
     return Filter(
         None if route is UNSET else route,
@@ -64,7 +63,7 @@ def retry(backend: Backend, wanted: Filter, status: str, *, dry_run: bool) -> Re
     result = Retried(jobs={}, refused={})
     for page in _pages(backend, partial(selected.not_retried, wanted, status)):
         if dry_run:
-            result.jobs.update(dict.fromkeys(page, ""))
+            result.jobs.update(dict.fromkeys(page))
             continue
         old = backend.run(jobs.get(page, None))
         # One at a time where there are images, which pass through memory.

@@ -184,12 +184,19 @@ class Client:
         wanted = bulk.checked_filter(self._backend, route, owner, error_code, since)
         return bulk.retry(self._backend, wanted, status, dry_run=dry_run)
 
-    def erase(self, job_id: JobId | Unset = UNSET, *, owner: Scope = ANY_OWNER) -> Erased:
+    def erase(
+        self, job_id: JobId | Unset = UNSET, *, owner: Scope = ANY_OWNER, dry_run: bool = False
+    ) -> Erased:
         """Cancel and delete a job or, with only `owner`, all of theirs. Usage totals are kept."""
         if job_id is not UNSET:
+            if dry_run:
+                self.get(job_id, owner=owner)
+                return Erased(jobs=1, objects=0)
             return erasure.erase_job(self._backend, checked_id(job_id), scope(owner))
         if owner is ANY_OWNER:
             raise InvalidRequest("name a job or an owner to erase")
+        if dry_run:
+            return Erased(jobs=self._backend.run(jobs.count_of(checked_owner(owner))), objects=0)
         return erasure.erase_owner(self._backend, checked_owner(owner))
 
     def usage(
@@ -207,6 +214,7 @@ class Client:
         if limit is not None and limit < 1:
             raise InvalidRequest("limit must be 1 or more")
         by = accounts.checked_dimensions(by)
+        provider = accounts.checked_provider(self._backend, provider)
         return self._backend.run(ledger.usage(by, scope(owner), provider, *days, limit))
 
     def limits(self, owner: str) -> Limits:

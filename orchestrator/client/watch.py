@@ -126,7 +126,9 @@ class Watch:
         else:
             found = self._backend.run(jobs.get(sorted(page), self._owner))
         for missing in page - {job.id for job in found}:
-            raise NotFound(f"there is no job {missing}; has its transaction been committed?")
+            raise NotFound(
+                f"there is no job {missing}; has its transaction been committed, or was it erased?"
+            )
         finished = [job for job in found if job.finished]
         self.pending -= {job.id for job in finished}
         return finished

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from datetime import date
 
 from orchestrator.db.query import Query, all_of, dump, first
-from orchestrator.domain.accounts import Dimension, Limits, Usage
+from orchestrator.domain.accounts import DIMENSIONS, Dimension, Limits, Usage
 
-_ORDER = {"day": "day DESC", "owner": "owner", "provider": "provider"}
+_ORDER = ("day DESC", "cost DESC", "owner", "provider")
 _SUMS = """
     sum(attempts) AS attempts, sum(outputs) AS outputs, sum(input_tokens) AS input_tokens,
     sum(output_tokens) AS output_tokens, sum(known) AS known, sum(estimated) AS estimated,
@@ -24,6 +24,12 @@ def limits(owner: str) -> Query[Limits]:
     return Query(sql, lambda rows: Limits.model_validate_json(rows[0]), {"owner": owner})
 
 
+def provider_names() -> Query[list[str]]:
+    sql = """SELECT name FROM orchestrator.providers
+             UNION SELECT provider FROM orchestrator.ledger WHERE owner = ''"""
+    return Query(sql, list)
+
+
 def usage(
     by: Collection[Dimension],
     owner: str | None,
@@ -33,7 +39,8 @@ def usage(
     limit: int | None,
 ) -> Query[list[Usage]]:
     """The latest day first, and within a day the greatest cost."""
-    groups = [name for name in _ORDER if name in by]
+    groups = [name for name in DIMENSIONS if name in by]
+    # The rows of the owner '' are each provider's totals, which saves adding up every owner's.
     where = all_of(
         {
             "owner = %(owner)s": owner,
@@ -45,11 +52,10 @@ def usage(
     )
     # Its rows are by all three already, so the latest can be read without the others.
     rows = f"SELECT * FROM orchestrator.ledger WHERE {where}"
-    if len(groups) < len(_ORDER):
+    if len(groups) < len(DIMENSIONS):
         rows = f"""SELECT {", ".join([*groups, _SUMS])} FROM orchestrator.ledger WHERE {where}
                    GROUP BY {", ".join(groups) or "()"} HAVING count(*) > 0"""
-    order = [_ORDER[name] for name in groups]
-    order.insert("day" in by, "cost DESC")
+    order = [term for term in _ORDER if term.split()[0] in (*groups, "cost")]
     sql = f"""
         SELECT to_json(line)::text FROM (
             SELECT {"".join(f"{name}, " for name in groups)} attempts, outputs, input_tokens,

@@ -14,7 +14,7 @@ def current_config() -> Query[Any]:
 
 
 def apply_config(config: object, *, dry_run: bool) -> Query[Any]:
-    """Gives the `old` configuration, and the `problem` that kept it in place, if any."""
+    """Gives the `old` configuration, `warnings`, and any `problem` that kept it in place."""
     sql = "SELECT orchestrator.apply_config(%(new)s, %(dry_run)s)::text"
     return Query(sql, first_json, {"new": dump(config), "dry_run": dry_run})
 

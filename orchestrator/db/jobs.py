@@ -79,6 +79,14 @@ def newest(
     return Query(sql, _generations, params)
 
 
+def count_of(owner: str) -> Query[int]:
+    counts = (
+        f"(SELECT count(*) FROM orchestrator.{source} AND owner = %(owner)s)"
+        for source in _SOURCES.values()
+    )
+    return Query(f"SELECT {' + '.join(counts)}", first, {"owner": owner})
+
+
 def cancel(job_id: str, owner: str | None) -> Query[list[Generation]]:
     sql = "SELECT orchestrator.cancel(%(id)s, %(owner)s)::text"
     return Query(sql, _generations, {"id": job_id, "owner": owner})

@@ -35,8 +35,8 @@ class Claimed(Record):
     work: dict[str, str] | None
     lanes: list[str]
     any_left: bool
-    # Whether any job waits for a time, a slot of its owner's or a budget.
-    any_aside: bool
+    # Whether a job that is set aside may be free to run within a second.
+    due_soon: bool
     again: bool
 
 

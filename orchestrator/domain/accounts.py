@@ -2,11 +2,12 @@
 
 from datetime import date
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, get_args
 
 from orchestrator.domain.generation import Money, Record
 
 Dimension = Literal["day", "owner", "provider"]
+DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
 
 
 class Limits(Record):
@@ -16,6 +17,8 @@ class Limits(Record):
     max_running: int | None
     max_queued: int | None
     daily_budget: Money | None
+    # Those of the three that come from `set_limits`, and not from the routes file.
+    overridden: list[str]
     running: int
     queued: int
     spent_today: Money
@@ -50,6 +53,8 @@ class Estimate(Record):
     least: Money
     most: Money
     unpriced: int
+    # Why a limit would refuse them now.
+    refusal: str | None
 
 
 class Erased(Record):
@@ -58,7 +63,7 @@ class Erased(Record):
 
 
 class Retried(Record):
-    """By the id of each old job: the id of its new one (empty in a dry run), or the refusal."""
+    """By the id of each old job: the id of its new one (None in a dry run), or the refusal."""
 
-    jobs: dict[str, str]
+    jobs: dict[str, str | None]
     refused: dict[str, str]

@@ -5,6 +5,7 @@ from typing import Final
 from uuid import UUID
 
 from orchestrator.domain.errors import InvalidRequest, NotFound
+from orchestrator.domain.request import MAX_OWNER_LENGTH
 
 JobId = str | UUID
 
@@ -40,6 +41,8 @@ def checked_owner(owner: object) -> str:
     if isinstance(owner, bool) or not isinstance(owner, str | int | UUID) or owner == "":
         raise InvalidRequest(f"owner must be text that is not empty, not {owner!r}")
     text = str(owner)
+    if len(text) > MAX_OWNER_LENGTH:
+        raise InvalidRequest(f"owner must have 1 to {MAX_OWNER_LENGTH} characters")
     if "\0" in text or text.encode(errors="replace").decode() != text:
         raise InvalidRequest("owner holds a character that cannot be stored")
     return text

@@ -13,6 +13,7 @@ PORTABLE_PARAMS = ("size", "n", "seed", "negative_prompt", "system", "max_tokens
 # What a member can or cannot honour.
 FEATURES = frozenset({*PORTABLE_PARAMS, "inputs", "mask"})
 
+MAX_OWNER_LENGTH = 256
 MAX_INPUTS = 16
 MAX_IMAGE_BYTES = 50_000_000
 MAX_IMAGE_PIXELS = 80_000_000

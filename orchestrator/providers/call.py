@@ -30,7 +30,7 @@ class Receipt:
     # Told to the caller if the call succeeds.
     warnings: list[str] = field(default_factory=list)
     # For a whole attempt: how many outputs were asked of calls that gave none but may be billed,
-    # and whether a call that did give some has no token counts.
+    # and whether `usage` may lack the tokens of one of several calls.
     in_doubt: int = 0
     uncounted: bool = False
 

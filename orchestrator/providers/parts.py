@@ -84,13 +84,12 @@ def joined_receipt(parts: Sequence[Part]) -> Receipt:
         warnings += receipt.warnings
         if isinstance(part.result, Failure):
             warnings.append(f"one of {len(parts)} calls failed: {part.result.message}")
-    answered = (part.call.receipt for part in parts if isinstance(part.result, Answer))
     return Receipt(
         ", ".join(ids) or None,
         usage,
         warnings=warnings,
         in_doubt=sum(part.call.n for part in parts if part.is_in_doubt),
-        uncounted=len(parts) > 1 and not all(read_tokens(each.usage) for each in answered),
+        uncounted=len(parts) > 1 and _any_uncounted(parts),
     )
 
 
@@ -102,6 +101,11 @@ def params_for(whole: dict[str, Any], first: int, n: int) -> dict[str, Any]:
     if "seed" in params:  # With one seed, every call would buy the same picture.
         params["seed"] = (params["seed"] + first) % 2**63
     return params
+
+
+def _any_uncounted(parts: Sequence[Part]) -> bool:
+    answered = [part for part in parts if isinstance(part.result, Answer)]
+    return not answered or not all(read_tokens(part.call.receipt.usage) for part in answered)
 
 
 def _added(total: Any, more: Any) -> Any:

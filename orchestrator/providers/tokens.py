@@ -12,8 +12,8 @@ _DETAILS = ("prompt_tokens_details", "input_tokens_details")
 _MOST = 10**12
 
 
-def read_tokens(usage: Mapping[str, Any] | None) -> Tokens | None:
-    """None unless it counts both sides. Servers that count nothing often send zeros."""
+def read_tokens(usage: Mapping[str, Any] | None, *, failed: bool = False) -> Tokens | None:
+    """Servers that count nothing often send zeros, so only a failure may have no output."""
     if not isinstance(usage, Mapping):
         return None
     # Anthropic counts cached input apart from the rest. The others count it among it.
@@ -27,7 +27,7 @@ def read_tokens(usage: Mapping[str, Any] | None) -> Tokens | None:
     # Some leave reasoning out of the output, though they bill it, and count it only in the total.
     made = _count(usage, *_OUTPUT) + _count(usage, "thoughtsTokenCount")
     made = max(made, _count(usage, *_TOTAL) - taken)
-    if not taken or not made:
+    if not taken or not (made or failed):
         return None
     return Tokens(taken, made, min(cached, taken), written)
 

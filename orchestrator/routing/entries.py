@@ -17,9 +17,9 @@ from pydantic import (
 from orchestrator.domain.errors import unknown_name
 from orchestrator.domain.generation import MediaKind, Money
 from orchestrator.domain.request import MAX_INPUTS, MAX_LIMIT, MONEY_PLACES
+from orchestrator.domain.times import read_span
 from orchestrator.routing.abilities import Abilities
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*[a-z])(?=.*\d)[\w-]{20,}")
 # These carry the request itself, or change the shape of the answer.
 RESERVED_FIELDS = frozenset({"model", "prompt", "messages", "stream", "image", "mask"})
@@ -28,17 +28,17 @@ RESERVED_FIELDS = frozenset({"model", "prompt", "messages", "stream", "image", "
 def _to_seconds(value: object) -> object:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", value.strip().lower())
-    if not match:
+    if (span := read_span(value)) is None:
         raise ValueError('expected seconds, or a time such as "90s", "10m" or "2h"')
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
+    return span.total_seconds()
 
 
-def _with_its_unit(value: object) -> object:
-    # Whoever writes 30 means days, and would lose every job that ended 30 seconds ago.
-    if not isinstance(value, str):
-        raise ValueError('expected a time with its unit, such as "30d" or "12h"')
-    return _to_seconds(value)
+def _with_a_clear_unit(value: object) -> float:
+    # Whoever writes 30 means days, and 6m months. Either would erase the route's whole history.
+    span = read_span(value) if isinstance(value, str) else None
+    if span is None or re.fullmatch(r"\s*[\d.]+ ?m\s*", str(value), re.IGNORECASE):
+        raise ValueError('expected a time with a clear unit, such as "180d", "12h" or "30min"')
+    return span.total_seconds()
 
 
 def _not_reserved(name: str) -> str:
@@ -55,7 +55,7 @@ def _host_and_port(value: str) -> str:
 
 Seconds = Annotated[float, BeforeValidator(_to_seconds), Field(ge=0, le=365 * 86400)]
 Period = Annotated[Seconds, Field(gt=0)]
-Retention = Annotated[float, BeforeValidator(_with_its_unit), Field(gt=0, le=36_500 * 86400)]
+Retention = Annotated[float, BeforeValidator(_with_a_clear_unit), Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
 Allowance = Annotated[int, Field(ge=0, le=MAX_LIMIT)]
 Dollars = Annotated[Money, Field(ge=0, le=MAX_LIMIT, decimal_places=MONEY_PLACES, strict=False)]
@@ -121,10 +121,10 @@ class TokenPrice(Entry):
     def _has_its_keys(cls, table: object) -> object:
         if not isinstance(table, dict):
             raise ValueError("expected a table such as { input = 0.15, output = 0.60 }")
-        for key in table.keys() - cls.model_fields.keys():
-            raise ValueError(unknown_name("key", key, cls.model_fields))
-        for key in {"input", "output"} - table.keys():
-            raise ValueError(f"{key} is missing")
+        if unknown := sorted(table.keys() - cls.model_fields.keys()):
+            raise ValueError(unknown_name("key", unknown[0], cls.model_fields))
+        if missing := sorted({"input", "output"} - table.keys()):
+            raise ValueError(f"{missing[0]} is missing")
         return table
 
 

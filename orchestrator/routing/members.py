@@ -56,6 +56,8 @@ def to_member(
         max_tokens=entry.max_tokens,
         fixed_outputs=_fixed(entry.extra_body, _COUNT_FIELDS),
         fixed_tokens=_fixed(entry.extra_body, _TOKEN_FIELDS),
+        count_params=[name for name in _COUNT_FIELDS if name in features - FEATURES],
+        token_params=[name for name in _TOKEN_FIELDS if name in features - FEATURES],
         extra_body=entry.extra_body,
         features=sorted(features),
         requires=sorted(requires),

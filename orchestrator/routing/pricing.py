@@ -62,6 +62,8 @@ def of_success(
         if tokens is None:
             return UNPRICED if reserved is None else Cost(reserved, "estimated")
         amount += _for_tokens(price, tokens)
+        if bought.tokens is None and reserved is not None:
+            amount = min(amount, reserved)
         has_no_price = tokens.cache_written or (tokens.cached and price.cached_input is None)
         is_exact = bought.tokens is not None and not has_no_price
     if bought.in_doubt and reserved != 0:

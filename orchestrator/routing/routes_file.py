@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError
 
 from orchestrator.domain.errors import ConfigError, unknown_name
+from orchestrator.domain.request import MAX_OWNER_LENGTH
 from orchestrator.routing.abilities import Abilities
 from orchestrator.routing.entries import Entry, MemberEntry, OwnerEntry, ProviderEntry, RouteEntry
 from orchestrator.routing.members import to_member, unclaimed_params
@@ -51,6 +52,8 @@ def parse(text: str, kinds: Kinds, folder: Path) -> Config:
     for name in (*file.providers, *file.routes):
         if not re.fullmatch(r"[\w.-]{1,100}", name):
             raise ConfigError(f"the name {name!r} may hold only letters, digits, '_', '-' and '.'")
+    if any(not 1 <= len(name) <= MAX_OWNER_LENGTH for name in file.owners):
+        raise ConfigError(f"owners: a name must have 1 to {MAX_OWNER_LENGTH} characters")
     providers = {name: _provider(name, table, kinds) for name, table in file.providers.items()}
     return Config(
         providers,
@@ -89,6 +92,13 @@ def _snapshot(
     for where, (entry, abilities) in read.items():
         with _located(where):
             members.append(to_member(entry, abilities, route.allow_params, unclaimed))
+            # A budget would rely on a bound that the provider never hears of.
+            if (
+                route.kind == "text"
+                and entry.max_tokens
+                and "max_tokens" not in members[-1].features
+            ):
+                raise ValueError("it cannot be sent max_tokens; set its own limit in extra_body")
     return Snapshot(**route.model_dump(exclude={"members"}), route=name, members=members)
 
 

@@ -17,6 +17,9 @@ class Member(Record):
     # What its `extra_body` sets for each call, whatever the job asks.
     fixed_outputs: int | None
     fixed_tokens: int | None
+    # The provider's own parameters with which a job may set the same.
+    count_params: list[str]
+    token_params: list[str]
     extra_body: dict[str, Any]
     features: list[str]
     requires: list[str]

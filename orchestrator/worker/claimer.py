@@ -54,7 +54,7 @@ class Claimer:
         took = time.monotonic() - started
         await self._view.learn(claimed.lanes)
         self._lanes = set(claimed.lanes)
-        self.left_jobs = claimed.any_left or claimed.any_aside
+        self.left_jobs = claimed.any_left or claimed.due_soon
         offers = [offer for lane in self._lanes for offer in self._view.offers(lane)]
         self._view.models.after_claim(offers, any_left=claimed.any_left)
 
@@ -63,7 +63,7 @@ class Claimer:
         if not claimed.leases and took > SLOW_CLAIM:
             await asyncio.sleep(min(took * 3, IDLE_POLL))  # Other workers need the lock too.
         blocked = claimed.any_left and offers
-        return BLOCKED_POLL if blocked or claimed.any_aside else IDLE_POLL
+        return BLOCKED_POLL if blocked or claimed.due_soon else IDLE_POLL
 
     async def resolve_unanswered(self) -> None:
         """Run the jobs of a claim whose answer was lost, or they would each spend an attempt.

@@ -60,9 +60,7 @@ def failed(
         isolated=failure.isolated,
     )
     member = snapshot.members[lease.member]
-    # Of several calls, the usage may be that of only some.
-    is_whole = receipt and receipt.in_doubt <= (member.outputs_per_call or receipt.in_doubt)
-    tokens = read_tokens(receipt.usage) if receipt and is_whole else None
+    tokens = read_tokens(receipt.usage, failed=True) if receipt and not receipt.uncounted else None
     _charge(settlement, pricing.of_failure(member, lease.reserved, failure, tokens), tokens)
     step = failover.next_step(lease, failure, snapshot, fleet)
     if isinstance(step, Error):

@@ -23,7 +23,7 @@ class ByHand:
         self.pool = Pool(lambda: database_url)
 
     def offers(self, key="key"):
-        lanes = self._claim(0, {}).lanes
+        lanes = self.claim_once(0, {}).lanes
         view, keys = self._fleet(key)
         return {
             lane: selection.offers(Lane.parse(lane), self._snapshot(lane), view, keys)
@@ -33,7 +33,7 @@ class ByHand:
     def claim(self, slots=1, key="key", offers=None):
         taken = []
         while True:
-            claimed = self._claim(
+            claimed = self.claim_once(
                 slots - len(taken), self.offers(key) if offers is None else offers
             )
             taken += claimed.leases
@@ -66,8 +66,8 @@ class ByHand:
             counts = "SELECT relname, seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
             return query.read([answer]).leases, dict(connection.execute(counts).fetchall())
 
-    def _claim(self, slots, offers):
-        request = leases.Claim("by-hand", str(uuid4()), PERIOD, slots, offers, None, False)
+    def claim_once(self, slots, offers, only_job=None):
+        request = leases.Claim("by-hand", str(uuid4()), PERIOD, slots, offers, only_job, False)
         return self.pool.run(leases.claim(request))
 
     def _fleet(self, key):

@@ -28,35 +28,48 @@ BEGIN
         CONTINUE WHEN queued + cardinality(part.places) <= part.most;
         problems := problems || ARRAY(
             SELECT refusal(place, 'queue_full', format(
-                'the queue of the %s %L is full: its max_queued is %s%s', part.kind, part.name, part.most,
-                CASE WHEN queued < part.most THEN format(', which leaves room for %s', part.most - queued) END))
+                'the queue of the %s %L %s: its max_queued is %s', part.kind, part.name,
+                CASE WHEN queued < part.most THEN format('has room for only %s', part.most - queued)
+                     ELSE 'is full' END, part.most))
             FROM unnest(part.places[greatest(part.most - queued, 0) + 1:]) place LIMIT 100);
         EXIT WHEN cardinality(problems) >= 100;
     END LOOP;
     RETURN problems;
 END $$;
 
--- Refuses the requests that no member could take today. Jobs that are only queued have spent nothing.
+-- Refuses the requests that no member could take on their day. Queued jobs have spent nothing.
 CREATE FUNCTION budget_refusals(batch request[]) RETURNS json[] LANGUAGE plpgsql AS $$
 DECLARE
+    moment timestamptz := clock_timestamp();
     r record;
     line text[];
     budgets_left numeric[];
+    as_lane text;
+    limited text[];
     problems json[];
 BEGIN
     FOR r IN
-        SELECT owner, lane, quotes, ordinality::integer AS place FROM unnest(batch) WITH ORDINALITY
-        WHERE is_new ORDER BY owner COLLATE "C", lane COLLATE "C", ordinality
+        SELECT owner, lane, quotes, ordinality::integer AS place,
+               (utc_day(start_of(start_at, start_in, moment)) > utc_day(moment)) IS TRUE AS is_later
+        FROM unnest(batch) WITH ORDINALITY
+        WHERE is_new ORDER BY owner COLLATE "C", lane COLLATE "C", is_later, ordinality
     LOOP
-        IF line IS DISTINCT FROM ARRAY[r.owner, r.lane] THEN
-            line := ARRAY[r.owner, r.lane];
-            budgets_left := spendable(r.owner, r.lane);
+        IF line IS DISTINCT FROM ARRAY[r.owner, r.lane, r.is_later::text] THEN
+            line := ARRAY[r.owner, r.lane, r.is_later::text];
+            budgets_left := spendable(r.owner, r.lane, r.is_later);
         END IF;
-        CONTINUE WHEN has_member(affordable(r.lane, r.quotes, budgets_left));
+        as_lane := affordable(r.lane, r.quotes, budgets_left);
+        IF as_lane <> r.lane AND r.owner IS DISTINCT FROM limited[cardinality(limited)] THEN
+            limited := limited || r.owner;
+        END IF;
+        CONTINUE WHEN has_member(as_lane);
         problems := problems || refusal(r.place, 'over_budget',
             'the job is over budget: ' || why_unaffordable(r.owner, r.lane, r.quotes));
         EXIT WHEN cardinality(problems) >= 100;
     END LOOP;
+    IF problems IS NULL AND limited IS NOT NULL THEN
+        PERFORM look_again(limited);  -- So that the next claim diverts their lines.
+    END IF;
     RETURN problems;
 END $$;
 
@@ -92,14 +105,14 @@ CREATE FUNCTION estimate(requests json) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     checked record := check_requests(requests);
 BEGIN
-    IF checked.problems IS NOT NULL THEN
+    IF checked.problems[1] ->> 'code' NOT IN ('queue_full', 'over_budget') THEN
         RETURN json_build_object('problems', checked.problems);
     END IF;
     RETURN (
         SELECT json_build_object(
             'jobs', count(*), 'repeats', cardinality(checked.batch) - count(*),
             'least', coalesce(sum(least_cost), 0)::text, 'most', coalesce(sum(most), 0)::text,
-            'unpriced', count(*) FILTER (WHERE unpriced))
+            'unpriced', count(*) FILTER (WHERE unpriced), 'refusal', checked.problems[1] ->> 'message')
         FROM unnest(mark_new(checked.batch)) r, LATERAL (
             SELECT max(quote) AS most, bool_or(quote IS NULL) AS unpriced
             FROM unnest(r.quotes, string_to_array(split_part(r.lane, ':', 2), NULL)) m (quote, mark)

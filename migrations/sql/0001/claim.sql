@@ -35,22 +35,6 @@ BEGIN
     RETURN '{}';
 END $$;
 
--- Deals with the line of a job that a budget has no room for. Says whether it was moved.
-CREATE FUNCTION turn_away(job queue, as_lane text, owner_is_short boolean) RETURNS boolean
-LANGUAGE plpgsql AS $$
-DECLARE
-    lane text := affordable_lane(job);
-BEGIN
-    IF lane <> as_lane THEN
-        PERFORM set_aside(job.lane, job.priority, job.owner, 'budget',
-                          CASE WHEN has_member(lane) THEN lane END);
-    -- Otherwise only reservations are in the way, and running attempts may yet release them.
-    ELSIF owner_is_short THEN
-        PERFORM set_aside(job.lane, job.priority, job.owner, 'running', NULL);
-    END IF;
-    RETURN lane <> as_lane OR owner_is_short;
-END $$;
-
 -- Keeps the jobs whose owner and drawn provider can both reserve the most that they may cost.
 CREATE FUNCTION within_budgets(
     jobs queue[], drawn choice[], as_lane text,
@@ -59,12 +43,14 @@ CREATE FUNCTION within_budgets(
 DECLARE
     job queue;
     quote numeric;
+    has_room boolean;
     p purse;
     owners text[] := '{}';
     owners_left numeric[] := '{}';
     providers text[] := '{}';
     providers_left numeric[] := '{}';
     turned_away text[] := '{}';
+    confirmed text[] := '{}';
     owner_at integer;
     provider_at integer;
 BEGIN
@@ -87,15 +73,27 @@ BEGIN
         owner_at := array_position(owners, job.owner);
         provider_at := array_position(providers, drawn[i].provider);
         quote := job.quotes[drawn[i].member + 1];
-        IF fits(quote, least(owners_left[owner_at], providers_left[provider_at])) THEN
+        has_room := fits(quote, least(owners_left[owner_at], providers_left[provider_at]));
+        -- A line is diverted for its first job. One behind it may be able to pay for more.
+        IF NOT has_room OR (strpos(as_lane, '$') > 0 AND job.quotes::text || job.owner <> ALL (confirmed))
+        THEN
+            IF divert(job, as_lane) THEN
+                has_room := false;
+                any_set_aside := true;
+            -- Otherwise only reservations are in the way, and running attempts may yet release them.
+            ELSIF NOT fits(quote, owners_left[owner_at]) THEN
+                PERFORM set_aside(job.lane, job.priority, job.owner, 'running', NULL);
+                any_set_aside := true;
+            END IF;
+            confirmed := confirmed || (job.quotes::text || job.owner);
+        END IF;
+        IF has_room THEN
             owners_left[owner_at] := owners_left[owner_at] - quote;
             providers_left[provider_at] := providers_left[provider_at] - quote;
             kept := kept || job;
             kept_drawn := kept_drawn || drawn[i];
         ELSE
             turned_away := turned_away || job.owner;
-            any_set_aside := turn_away(job, as_lane, NOT fits(quote, owners_left[owner_at]))
-                OR any_set_aside;
         END IF;
     END LOOP;
 END $$;
@@ -166,8 +164,6 @@ BEGIN
         any_set_aside := walk.any_set_aside;
         jobs := CASE WHEN turns = '{}' THEN '{}'
                      ELSE lock_jobs(turns, o.priority, o.min_age, free.total) END;
-        -- Where the jobs have expired, or are being cancelled, the turn must pass on all the same.
-        served := CASE WHEN jobs = '{}' THEN coalesce(walk.reached, turns[cardinality(turns)].owner) END;
     ELSE
         jobs := lock_this_job(only_job, o.min_age);
         turns := ARRAY(SELECT (NULL, lane, owner, NULL)::turn FROM unnest(jobs));
@@ -184,7 +180,8 @@ BEGIN
         RETURN;
     END IF;
 
-    served := coalesce(jobs[cardinality(jobs)].owner, served);
+    -- Where no job can start, the turn passes on all the same.
+    served := coalesce(jobs[cardinality(jobs)].owner, walk.reached, turns[cardinality(turns)].owner);
     IF served <> last_served OR (jobs <> '{}' AND o.contested AND walk.wrapped) THEN
         INSERT INTO turns AS t VALUES (o.lane, o.priority, o.min_age > 0, served, clock_timestamp())
         ON CONFLICT (lane, priority, overflow) DO UPDATE
@@ -266,7 +263,7 @@ BEGIN
             EXIT WHEN free.total = 0;
             dealt := deal(o, free, only_job);
             IF dealt.any_set_aside THEN
-                next_due := 'infinity';
+                next_due := clock_timestamp();
                 -- A line may have moved to another lane, or have stood before one that can run.
                 again := again OR (only_job IS NULL AND any_open_line());
             END IF;
@@ -280,5 +277,8 @@ BEGIN
     RETURN json_build_object(
         'leases', ARRAY(SELECT lease_json(l) FROM unnest(started) l), 'work', small_work(started),
         'lanes', lanes, 'any_left', lanes <> '{}' AND any_open_line(),
-        'any_aside', next_due IS NOT NULL, 'again', again);
+        'again', again,
+        -- A time that comes, and a lease that ends, send no notification.
+        'due_soon', next_due IS NOT NULL AND (next_due < clock_timestamp() + interval '1 s'
+                                              OR EXISTS (SELECT FROM leases)));
 END $$;

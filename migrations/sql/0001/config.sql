@@ -16,18 +16,36 @@ BEGIN
     PERFORM look_again(ARRAY(SELECT DISTINCT owner FROM lines)), pg_notify('orchestrator_work', '');
 END $$;
 
--- Replaces the configuration. Returns the `old` one, or the `problem` that stopped it.
+-- What a configuration does, or fails to do, that its own text does not show.
+CREATE FUNCTION apply_warnings(old jsonb, new jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT format('routes.%s: its retention erases %s of its finished jobs at once', name, past)
+        FROM jsonb_each(new -> 'routes') entry (name, spec), LATERAL (
+            SELECT count(*) AS past FROM generations WHERE route = name COLLATE "C"
+               AND finished_at < now() - make_interval(secs => (spec ->> 'retention')::float8)) expiring
+        WHERE spec -> 'retention' IS DISTINCT FROM old -> 'routes' -> name -> 'retention' AND past > 0
+        UNION ALL
+        SELECT format('owners.%s: what `orchestrator limits` or set_limits has set still wins', key)
+        FROM jsonb_each(new -> 'owners')
+        WHERE value IS DISTINCT FROM old -> 'owners' -> key
+          AND EXISTS (SELECT FROM owner_limits WHERE owner = key COLLATE "C" AND NOT from_file));
+END $$;
+
+-- Replaces the configuration. Returns the `old` one and `warnings`, or the `problem` that stopped it.
 CREATE FUNCTION apply_config(new jsonb, dry_run boolean) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     old jsonb;
     problem text;
+    answer jsonb;
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtext('orchestrator.apply'));
     old := current_config();
     problem := price_problem(new, new @? '$.owners.*.daily_budget ? (@ != null)' OR EXISTS (
         SELECT FROM owner_limits WHERE daily_budget < 'Infinity' AND NOT from_file));
+    answer := jsonb_build_object('old', old, 'problem', problem, 'warnings', apply_warnings(old, new));
     IF dry_run OR problem IS NOT NULL THEN
-        RETURN jsonb_build_object('old', old, 'problem', problem);
+        RETURN answer;
     END IF;
     -- In the order that settle() takes them, or the two could deadlock.
     PERFORM FROM circuits ORDER BY provider, model, key_id FOR UPDATE;
@@ -66,7 +84,7 @@ BEGIN
         PERFORM look_again_at_all();
     END IF;
     PERFORM pg_notify('orchestrator_fleet', '');
-    RETURN jsonb_build_object('old', old, 'problem', NULL);
+    RETURN answer;
 END $$;
 
 -- Changes the limits that `changes` names, where null goes back to the routes file's. Returns the
@@ -105,6 +123,13 @@ BEGIN
         'owner', of_owner, 'max_running', l.max_running, 'max_queued', l.max_queued,
         'daily_budget', l.daily_budget::text, 'spent_today', trim_scale(p.spent)::text,
         'reserved', trim_scale(p.reserved)::text,
+        'overridden', ARRAY(
+            SELECT DISTINCT key FROM owner_limits o, jsonb_each(jsonb_strip_nulls(to_jsonb(o)))
+            WHERE owner = ANY (ARRAY[of_owner, (
+                      SELECT 'default' WHERE NOT EXISTS (
+                          SELECT FROM owner_limits WHERE owner = of_owner AND from_file))])
+              AND NOT from_file AND key NOT IN ('owner', 'from_file')
+            ORDER BY key),
         'running', (SELECT count(*) FROM leases WHERE owner = of_owner),
         'queued', (SELECT count(*) FROM queue WHERE owner = of_owner))
     FROM limits_of(of_owner) l, owner_purse(of_owner) p);

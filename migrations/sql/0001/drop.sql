@@ -1,6 +1,6 @@
 -- Without CASCADE, so that a user's own view or foreign key stops the downgrade and is not lost.
 
-DROP VIEW jobs, attempts, usage, queue_depth, breakers;
+DROP VIEW jobs, attempts, usage, overrides, queue_depth, breakers;
 
 DROP TRIGGER arrivals ON queue;
 DROP TRIGGER departures ON queue;
@@ -8,7 +8,7 @@ DROP TRIGGER departures ON queue;
 DROP FUNCTION
     utc_day, limits_of, any_owner_limit, any_budget, owner_room, owner_purse, provider_purse, fits,
     spendable, affordable, affordable_lane, has_member, dollars, why_unaffordable,
-    price_terms, tariff_for, quotes_for, price_problem, book,
+    largest, price_terms, tariff_for, quotes_for, price_problem, book,
     priority_rank, json_problem, request_problem, param_problem, member_problem, plan_request,
     new_id, first_id_at, fingerprint, match_key, refusal, check_requests, start_of, insert_requests,
     submit, enqueue,
@@ -17,19 +17,18 @@ DROP FUNCTION
     add_circuits, reset_circuits,
     provider_room, book_call, breaker_admits, free_seats, draw,
     spec_of, note_arrivals, note_departures, fold_depths, queued_on, queued_lanes, open_lanes,
-    has_open_line, any_open_line, head_of, set_aside, look_again, wake_due, next_turns, tidy_lines,
-    forget_empty_lanes,
+    has_open_line, any_open_line, head_of, first_in_line, set_aside, look_again, divert,
+    divert_owners, wake_due, next_turns, tidy_lines, forget_empty_lanes,
     requests_of, small_work, load_work,
-    lock_jobs, lock_this_job, turn_away, within_budgets, start_attempts, deal, openings, lease_json,
-    claim,
+    lock_jobs, lock_this_job, within_budgets, start_attempts, deal, openings, lease_json, claim,
     disown, disown_attempt, save_submissions, hand_back, resume_polled, take_unwanted,
     watch, tell_watchers, publish,
     await_job, announce_finished, fold_repeat, end_lease, settle, renew, take_expired,
     why_overdue, fail_queued, stop_attempt, stop_jobs, cancel, cancel_unlocked, stop_overdue,
     this_database, add_litter, abandon_uploads, upload_lock, keep_upload, begin_uploads,
     judge_upload, erase_jobs, erase_owner, erase_expired, take_litter, litter_swept,
-    jobs_ahead, holdup, first_in_line, place_of, place_in_line, lanes_left,
-    current_config, look_again_at_all, apply_config, set_limits, describe_limits,
+    jobs_ahead, holdup, place_of, place_in_line, lanes_left,
+    current_config, look_again_at_all, apply_warnings, apply_config, set_limits, describe_limits,
     lane_depths, describe;
 
 DROP TYPE purse, tariff, request, choice, seats, turn, opening, submission, settlement;

@@ -88,12 +88,14 @@ RETURN budget_left IS NULL OR (quote = 0 OR quote <= budget_left) IS TRUE;
 
 -- For each member, the most that this owner could still spend on it today, were every running
 -- attempt to turn out free. It only shrinks, until the day ends or a limit is changed.
-CREATE FUNCTION spendable(of_owner text, in_lane text) RETURNS numeric[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION spendable(of_owner text, in_lane text, on_a_later_day boolean) RETURNS numeric[]
+LANGUAGE plpgsql AS $$
 DECLARE
     own purse := owner_purse(of_owner);
 BEGIN
     RETURN ARRAY(
-        SELECT least(own.budget - own.spent, p.budget - p.spent)
+        SELECT CASE WHEN on_a_later_day THEN least(own.budget, p.budget)
+                    ELSE least(own.budget - own.spent, p.budget - p.spent) END
         FROM jsonb_array_elements(spec_of(in_lane) -> 'members') member,
              provider_purse(member ->> 'provider', false) p);
 END $$;
@@ -114,7 +116,7 @@ END $$;
 
 CREATE FUNCTION affordable_lane(job queue) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN affordable(job.lane, job.quotes, spendable(job.owner, job.lane));
+    RETURN affordable(job.lane, job.quotes, spendable(job.owner, job.lane, false));
 END $$;
 
 CREATE FUNCTION has_member(lane text) RETURNS boolean LANGUAGE sql IMMUTABLE
@@ -123,29 +125,34 @@ RETURN translate(split_part(lane, ':', 2), '-$', '') <> '';
 CREATE FUNCTION dollars(amount numeric) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN '$' || CASE WHEN amount = round(amount, 2) THEN round(amount, 2) ELSE trim_scale(amount) END::text;
 
--- Says in words why a job can pay for none of its members today.
+-- Says in words why a job can pay for none of its members today. The owner may read it, so it
+-- gives no figure of a provider's budget.
 CREATE FUNCTION why_unaffordable(of_owner text, in_lane text, quotes numeric[]) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     own purse := owner_purse(of_owner);
     cheapest record;
-    short purse;
+    short purse := own;
     whose text := 'its owner''s daily_budget';
+    of_amount text := ' of ' || dollars(own.budget);
 BEGIN
     SELECT quotes[place] AS quote, member ->> 'provider' AS provider INTO cheapest
     FROM jsonb_array_elements(spec_of(in_lane) -> 'members') WITH ORDINALITY m (member, place)
     WHERE substr(split_part(in_lane, ':', 2), place::integer, 1) <> '-'
     ORDER BY quotes[place] LIMIT 1;
-    short := own;
     IF fits(cheapest.quote, own.budget - own.spent) THEN
         short := provider_purse(cheapest.provider, false);
         whose := format('the daily_budget of the provider %s', cheapest.provider);
+        of_amount := NULL;
     END IF;
     IF cheapest.quote IS NULL THEN
         RETURN format('it was enqueued before its route had prices, so %s cannot allow it; '
                       'cancel and retry it', whose);
+    ELSIF cheapest.quote > short.budget THEN
+        RETURN format('it may cost %s, which is more than all of %s%s',
+                      dollars(cheapest.quote), whose, of_amount);
     END IF;
-    RETURN format('it may cost %s, and %s has %s left of %s until midnight UTC',
-                  dollars(cheapest.quote), whose, dollars(greatest(short.budget - short.spent, 0)),
-                  dollars(short.budget));
+    RETURN format('it may cost %s, and %s has %s left%s until midnight UTC', dollars(cheapest.quote), whose,
+                  CASE WHEN of_amount IS NULL THEN 'less'
+                       ELSE dollars(greatest(own.budget - own.spent, 0)) END, of_amount);
 END $$;

@@ -106,6 +106,15 @@ BEGIN
             ORDER BY ready_at LIMIT 1);
 END $$;
 
+CREATE FUNCTION first_in_line(in_lane text, at_priority smallint, of_owner text) RETURNS queue
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT q FROM queue q
+            WHERE lane = in_lane AND priority = at_priority AND owner = of_owner
+              AND parked_until IS NULL
+            ORDER BY ready_at, id LIMIT 1);
+END $$;
+
 -- Takes a line out of the walk or, given `as_lane`, has it offered the members of that lane.
 -- It comes back within ten minutes whatever happens, in case a change of limits raced with this.
 CREATE FUNCTION set_aside(in_lane text, at_priority smallint, of_owner text, cause text, as_lane text)
@@ -137,6 +146,35 @@ BEGIN
     SELECT DISTINCT '', 0, owner, 'changed', now() FROM unnest(owners) owner;
 END $$;
 
+-- Offers a job's line as the lane that the job can pay for, if that is another. Says whether it was.
+CREATE FUNCTION divert(job queue, offered_as text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    lane text := affordable_lane(job);
+BEGIN
+    IF lane <> offered_as THEN
+        PERFORM set_aside(job.lane, job.priority, job.owner, 'budget',
+                          CASE WHEN has_member(lane) THEN lane END);
+    END IF;
+    RETURN lane <> offered_as;
+END $$;
+
+-- Or a line would wait for a seat at a busy member that it cannot pay for, with another idle.
+CREATE FUNCTION divert_owners(owners text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    line record;
+    head queue;
+BEGIN
+    FOR line IN
+        SELECT DISTINCT lane, priority, owner FROM open_lanes(), unnest(owners) owner
+        WHERE strpos(lane, '$') = 0 AND length(replace(split_part(lane, ':', 2), '-', '')) > 1
+    LOOP
+        head := first_in_line(line.lane, line.priority, line.owner);
+        IF head.ready_at <= clock_timestamp() THEN
+            PERFORM divert(head, head.lane);
+        END IF;
+    END LOOP;
+END $$;
+
 -- Reopens the lines, and unparks the jobs, whose time has come. Says when the next one's does.
 CREATE FUNCTION wake_due() RETURNS timestamptz LANGUAGE plpgsql AS $$
 DECLARE
@@ -161,10 +199,16 @@ BEGIN
             UPDATE queue SET parked_until = NULL WHERE id = ANY (ARRAY(
                 SELECT id FROM queue WHERE parked_until <= moment
                 ORDER BY parked_until LIMIT 1000 FOR UPDATE SKIP LOCKED))
-            RETURNING lane, priority, owner)
-        INSERT INTO lines (lane, priority, owner, offered_as)
-        SELECT DISTINCT lane, priority, owner, lane FROM unparked;
-        next_job := 'infinity';  -- Any that are left, or locked, can wait for the next poll.
+            RETURNING lane, priority, owner
+        ), opened AS (
+            INSERT INTO lines (lane, priority, owner, offered_as)
+            SELECT DISTINCT lane, priority, owner, lane FROM unparked RETURNING owner)
+        SELECT owners || array_agg(owner) INTO owners FROM opened;
+        next_job := moment + interval '0.1 s';  -- Any that are left, or locked, wait for the next poll.
+    END IF;
+    IF owners IS NOT NULL AND any_budget() THEN
+        PERFORM divert_owners(owners);
+        next_line := least(next_line, moment + interval '0.1 s');
     END IF;
     RETURN least(next_line, next_job);
 END $$;

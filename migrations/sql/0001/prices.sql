@@ -1,5 +1,15 @@
 -- What a job may cost at each member, and the ledger of what attempts did cost.
 
+-- The largest of these parameters. Some providers take a number as text.
+CREATE FUNCTION largest(params jsonb, names jsonb) RETURNS numeric LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    IF names = '[]' THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT max(ceil((params ->> name)::numeric)) FROM jsonb_array_elements_text(names) name
+            WHERE params ->> name ~ '^\s*\d{1,255}(\.\d{1,255})?\s*$');
+END $$;
+
 -- The most that a request may cost at a member is `fixed`, plus `per_byte` for its prompt, since
 -- no token is shorter than a byte. `fixed` is NULL where the member's price sets no bound.
 CREATE FUNCTION price_terms(
@@ -10,7 +20,10 @@ DECLARE
     tokens jsonb := nullif(member -> 'cost_per_million_tokens', 'null');
     wanted integer := coalesce((params ->> 'n')::integer, 1);
     calls integer := ceil(wanted / coalesce((member ->> 'outputs_per_call')::numeric, wanted));
-    outputs integer := greatest(wanted, calls * (member ->> 'fixed_outputs')::integer);
+    outputs numeric := greatest(wanted, calls * greatest(
+        (member ->> 'fixed_outputs')::integer, largest(params, member -> 'count_params')));
+    most_tokens numeric := coalesce(
+        member ->> 'fixed_tokens', params ->> 'max_tokens', member ->> 'max_tokens');
     per_input_token numeric := calls * (tokens ->> 'input')::numeric * 0.000001;
     per_output_token numeric := outputs * (tokens ->> 'output')::numeric * 0.000001;
     -- A chat's markers and hidden instructions are billed too.
@@ -25,8 +38,8 @@ BEGIN
             + per_input_token * (
                 framing + octet_length(template || params::text || (member ->> 'extra_body'))
                 + inputs * (tokens ->> 'tokens_per_image')::integer)
-            + CASE WHEN per_output_token = 0 THEN 0 ELSE per_output_token * coalesce(
-                member ->> 'fixed_tokens', params ->> 'max_tokens', member ->> 'max_tokens')::bigint END;
+            + CASE WHEN per_output_token = 0 THEN 0 ELSE
+                per_output_token * greatest(most_tokens, largest(params, member -> 'token_params')) END;
     END IF;
 END $$;
 

@@ -66,7 +66,7 @@ BEGIN
     UPDATE generations SET final_status = status, finished_at = clock_timestamp(), error = cause
     WHERE id = ANY (ids);
     -- The job behind one that was over budget may be cheaper.
-    PERFORM announce_finished(ids), look_again(owners);
+    PERFORM announce_finished(ids), look_again(owners), pg_notify('orchestrator_work', '');
     IF ended <> '{}' THEN
         PERFORM book(ended);
     END IF;

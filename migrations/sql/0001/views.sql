@@ -21,6 +21,9 @@ SELECT day, owner, provider, attempts, outputs, input_tokens, output_tokens,
        known + estimated + possibly_billed AS cost, known, estimated, possibly_billed, unpriced
 FROM ledger WHERE owner <> '';
 
+CREATE VIEW overrides AS
+SELECT owner, max_running, max_queued, daily_budget FROM owner_limits WHERE NOT from_file;
+
 -- Counts no queued job but those that back off. A lane's untried jobs expire in the order of their age.
 CREATE FUNCTION lane_depths()
 RETURNS TABLE (snapshot_id integer, queued numeric, backing_off bigint, running bigint, oldest timestamptz)

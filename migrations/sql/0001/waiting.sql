@@ -69,15 +69,6 @@ BEGIN
     RETURN CASE WHEN reason IS NOT NULL THEN json_build_object('reason', reason, 'lasting', lasting) END;
 END $$;
 
-CREATE FUNCTION first_in_line(in_lane text, at_priority smallint, of_owner text) RETURNS queue
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (SELECT q FROM queue q
-            WHERE lane = in_lane AND priority = at_priority AND owner = of_owner
-              AND parked_until IS NULL
-            ORDER BY ready_at, id LIMIT 1);
-END $$;
-
 CREATE FUNCTION place_of(job uuid) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     q queue := (SELECT queued FROM queue queued WHERE id = job);
