@@ -26,7 +26,6 @@ _TOTALS = (
     *("cost", "known", "estimated", "possibly_billed", "unpriced"),
 )
 _LIMIT_WORDS = {"file": None, "unlimited": "Infinity"}
-
 _LIMIT_FORMS = "N|unlimited|file"
 
 
