@@ -56,7 +56,7 @@ HISTORY = """
     ), jobs AS (
         INSERT INTO generations
         SELECT m.id, snapshot_id, route, m.owner, key, fingerprint, priority, prompt, params,
-               inputs, mask, metadata, at, start_at,
+               inputs, mask, metadata, at, start_at, traceparent,
                CASE WHEN n %% 97 = 0 THEN 'failed' ELSE final_status END,
                at, error, warnings, outputs
         FROM made m, generations

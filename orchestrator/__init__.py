@@ -21,6 +21,7 @@ from orchestrator.domain.errors import (
 if TYPE_CHECKING:
     from orchestrator.client.asynchronous import AsyncClient
     from orchestrator.client.client import Client
+    from orchestrator.domain.access import ApiKey
     from orchestrator.domain.accounts import Erased, Estimate, Limits, Retried, Usage
     from orchestrator.domain.event import Event
     from orchestrator.domain.generation import Attempt, Generation, Output
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from orchestrator.worker.worker import Worker
 
 __all__ = [
+    "ApiKey",
     "AsyncClient",
     "Attempt",
     "BudgetExceeded",
@@ -60,6 +62,7 @@ __all__ = [
 
 # Loaded on first use, so that a web backend never pays for the worker's imports.
 _LAZY = {
+    "ApiKey": "domain.access",
     "AsyncClient": "client.asynchronous",
     "Attempt": "domain.generation",
     "Client": "client.client",

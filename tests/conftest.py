@@ -15,6 +15,7 @@ from tests.support.by_hand import ByHand
 from tests.support.processes import Commands
 from tests.support.proxy import Proxy
 from tests.support.s3 import s3_server
+from tests.support.served import Served
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -88,6 +89,13 @@ def bare_cli(tmp_path):
 def cli(sandbox, bare_cli):
     bare_cli.env |= sandbox.env
     return bare_cli
+
+
+@pytest.fixture
+def served(sandbox):
+    """The HTTP service, in this process."""
+    with Served(sandbox) as served:
+        yield served
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,8 @@ COLUMNS = (
     *PORTABLE_PARAMS,
 )
 REPEATABLE = ("input", "param")
+# Those that a near spelling is taken to mean. A `story` is a note.
+_MISSPELT = [name for name in COLUMNS if name != "history"]
 _SETTING_WORDS = {
     *("aspect", "count", "height", "image", "images", "key", "mask", "model", "negative"),
     *("quality", "ratio", "resolution", "seed", "size", "steps", "style", "tokens", "width"),
@@ -44,7 +46,7 @@ def check_is_a_note(name: str, allowed_params: Collection[str]) -> None:
     """Refuse an unknown column that may have been meant to change what is bought."""
     if name in map(str.lower, allowed_params):
         advice = f"name it param.{name} to send it"
-    elif nearest := get_close_matches(name, [*COLUMNS, *allowed_params], n=1, cutoff=0.75):
+    elif nearest := get_close_matches(name, [*_MISSPELT, *allowed_params], n=1, cutoff=0.75):
         advice = f"did you mean {nearest[0]!r}? Correct it"
     elif _SETTING_WORDS.intersection(name.split("_")):
         advice = f"use one of {', '.join(COLUMNS)}"

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import accounts, actions, enqueue, jobs, operate, setup
+from orchestrator.cli import accounts, actions, enqueue, jobs, operate, service, setup
 from orchestrator.cli.output import say
 from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
 
@@ -19,8 +19,8 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Set up": [operate.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
-    "Run": [enqueue.generate, enqueue.enqueue, operate.worker],
+    "Set up": [setup.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
+    "Run": [enqueue.generate, enqueue.enqueue, operate.worker, service.serve],
     "Look": [jobs.show, jobs.list_, jobs.download, operate.status, accounts.usage],
     "Act": [
         *(actions.cancel, actions.retry, actions.erase, accounts.limits),
@@ -30,6 +30,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+app.add_typer(service.keys, name="keys", rich_help_panel="Set up")
 
 
 def _print_version(asked: bool) -> None:

@@ -5,7 +5,6 @@ import logging
 import sys
 from datetime import UTC, datetime
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,17 +22,6 @@ class Level(StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
-
-
-def demo(
-    out: Annotated[Path, typer.Option(help="Where to leave the images.")] = Path(
-        "orchestrator-demo"
-    ),
-) -> None:
-    """Show the whole flow on simulated providers. Needs no key."""
-    from orchestrator.cli.demo import run_demo
-
-    run_demo(out)
 
 
 def worker(

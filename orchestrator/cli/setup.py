@@ -13,6 +13,17 @@ if TYPE_CHECKING:
     from orchestrator.client.backend import Backend
 
 
+def demo(
+    out: Annotated[Path, typer.Option(help="Where to leave the images.")] = Path(
+        "orchestrator-demo"
+    ),
+) -> None:
+    """Show the whole flow on simulated providers. Needs no key."""
+    from orchestrator.cli.demo import run_demo
+
+    run_demo(out)
+
+
 def init(
     file: Annotated[Path, typer.Argument(help="Where to write it.")] = Path("routes.toml"),
 ) -> None:

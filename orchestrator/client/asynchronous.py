@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from orchestrator.client.backend import Backend
 from orchestrator.client.client import Client
 from orchestrator.client.follow import Follow
 from orchestrator.client.submission import Submission
@@ -62,6 +63,9 @@ class AsyncClient:
     disable_provider = _threaded(Client.disable_provider)
     enable_provider = _threaded(Client.enable_provider)
     reset_provider = _threaded(Client.reset_provider)
+    create_key = _threaded(Client.create_key)
+    list_keys = _threaded(Client.list_keys)
+    revoke_key = _threaded(Client.revoke_key)
     read = _threaded(Client.read)
     url = _threaded(Client.url)
 
@@ -119,6 +123,10 @@ class AsyncClient:
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
+
+    async def _with_backend(self, work: Callable[[Backend], T]) -> T:
+        """For the HTTP service, whose own statements share this client's connections."""
+        return await self._in_thread(partial(work, self._client._backend))
 
     async def _sleep_through(self, start: Callable[[Wake], Waiter[T]]) -> AsyncIterator[T]:
         woken = asyncio.Event()

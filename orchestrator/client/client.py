@@ -9,14 +9,16 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, Literal, Self, Unpack, get_args
 
-from orchestrator.client import accounts, bulk, erasure, switches
+from orchestrator.client import access, accounts, bulk, erasure, switches
 from orchestrator.client.backend import Backend
 from orchestrator.client.follow import Follow
 from orchestrator.client.listener import Listener
 from orchestrator.client.submission import Submission
 from orchestrator.client.watch import Jobs, T, Waiter, Wake, Watch, checked_ids
+from orchestrator.db import access as api_keys
 from orchestrator.db import accounts as ledger
 from orchestrator.db import borrowed, fleet, jobs
+from orchestrator.domain.access import ApiKey
 from orchestrator.domain.accounts import Dimension, Erased, Estimate, Limits, Retried, Usage
 from orchestrator.domain.errors import ConfigError, InvalidRequest, unknown_name
 from orchestrator.domain.event import Event
@@ -245,6 +247,18 @@ class Client:
     def reset_provider(self, name: str) -> None:
         """Close its breakers, and end its pauses."""
         switches.reset(self._backend, name)
+
+    def create_key(
+        self, *, owner: str | Unset = UNSET, admin: bool = False, name: str | None = None
+    ) -> ApiKey:
+        """A key for the HTTP service. Its `secret` is not stored, so pass it on now."""
+        return access.create(self._backend, owner, admin, name)
+
+    def list_keys(self, *, owner: Scope = ANY_OWNER) -> builtins.list[ApiKey]:
+        return self._backend.run(api_keys.listed(scope(owner)))
+
+    def revoke_key(self, id_or_key: str, *, owner: Scope = ANY_OWNER) -> ApiKey:
+        return access.revoke(self._backend, id_or_key, scope(owner))
 
     def read(self, output: Output, *, thumbnail: bool = False) -> bytes:
         """An image's bytes, or a text in UTF-8."""

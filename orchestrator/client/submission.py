@@ -211,6 +211,8 @@ def _plain_fields(request: Mapping[str, Any]) -> dict[str, Any]:
             raise InvalidRequest(f"{name} must be a dict")
         row[name] = {str(key): item for key, item in value.items()}
     params = row["params"] | {k: request[k] for k in PORTABLE_PARAMS if request.get(k) is not None}
+    if params.get("history") in ([], ()):  # A chat's first turn suits members that take no history.
+        del params["history"]
     row["params"] = {name: value for name, value in params.items() if value is not None}
     return row
 

@@ -5,8 +5,15 @@ from typing import Any
 
 from orchestrator.db.channels import FLEET
 from orchestrator.db.query import Query, dump, first_json, nothing
+from orchestrator.domain.generation import MediaKind, Record
 from orchestrator.routing.fleet import Advert, Fleet
 from orchestrator.routing.snapshot import Snapshot
+
+
+class OpenRoute(Record):
+    name: str
+    kind: MediaKind
+    allow_params: list[str]
 
 
 def current_config() -> Query[Any]:
@@ -55,6 +62,15 @@ def read() -> Query[Fleet]:
                 FROM orchestrator.workers WHERE seen_at > now() - interval '1 min')
         )::text"""
     return Query(sql, lambda rows: Fleet.model_validate_json(rows[0]))
+
+
+def open_routes() -> Query[list[OpenRoute]]:
+    """Those that take jobs now."""
+    sql = """SELECT json_build_object('name', name, 'kind', spec -> 'kind',
+                                      'allow_params', spec -> 'allow_params')::text
+             FROM orchestrator.routes JOIN orchestrator.snapshots ON id = snapshot_id
+             ORDER BY name"""
+    return Query(sql, lambda rows: list(map(OpenRoute.model_validate_json, rows)), prepare=True)
 
 
 def route_names() -> Query[list[str]]:

@@ -70,6 +70,8 @@ def forget_stale_rows() -> Query[None]:
         DELETE FROM orchestrator.waiters WHERE since < now() - interval '1 min';
         DELETE FROM orchestrator.unwanted WHERE since < now() - interval '1 day';
         DELETE FROM orchestrator.hangups WHERE expires_at < now();
+        DELETE FROM orchestrator.logins WHERE expires_at < now();
+        DELETE FROM orchestrator.unanswered WHERE since < now() - interval '1 day';
         SELECT orchestrator.forget_replaced_keys()"""
     return Query(sql, nothing)
 
@@ -80,6 +82,10 @@ def forget_empty_lanes() -> Query[None]:
 
 def fold_depths() -> Query[None]:
     return Query("SELECT orchestrator.fold_depths()", nothing)
+
+
+def count_minutes() -> Query[None]:
+    return Query("SELECT orchestrator.count_minutes()", nothing)
 
 
 def vacuum() -> Query[None]:

@@ -20,6 +20,8 @@ Billed = Literal["yes", "no", "maybe"]
 CostStatus = Literal["known", "estimated", "possibly_billed", "unpriced"]
 MediaKind = Literal["image", "text"]
 
+CUT_OFF = "the text was cut off at the token limit"
+
 
 def plain_amount(amount: Decimal) -> str:
     """With its cents and no further zeros, and never with an exponent."""

@@ -59,6 +59,7 @@ class Work(Record):
     # What earlier holders of this lease submitted, by part.
     remote_jobs: dict[int, RemoteJob] | None
     watched: bool
+    traceparent: str | None = None
 
 
 class Litter(Record):

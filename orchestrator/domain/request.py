@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from os import PathLike
-from typing import IO, Any, Literal, TypedDict
+from typing import IO, Any, Literal, NotRequired, TypedDict
 
 Priority = Literal["high", "normal", "low"]
 ImageSource = bytes | str | PathLike[str] | IO[bytes]
 
 DEFAULT_OWNER = "default"
-PORTABLE_PARAMS = ("size", "n", "seed", "negative_prompt", "system", "max_tokens", "temperature")
+PORTABLE_PARAMS = (
+    *("size", "n", "seed", "negative_prompt"),
+    *("system", "history", "max_tokens", "temperature"),
+)
 # What a member can or cannot honour.
 FEATURES = frozenset({*PORTABLE_PARAMS, "inputs", "mask"})
 
@@ -21,6 +24,15 @@ MAX_BATCH_JOBS = 500_000
 MAX_BATCH_BYTES = 200_000_000
 MAX_LIMIT = 1_000_000_000
 MONEY_PLACES = 12
+
+
+class Message(TypedDict):
+    """A message of a chat, before the job's prompt."""
+
+    role: Literal["user", "assistant"]
+    content: str
+    # How many of the job's inputs came with it. They go in order, and the prompt has the rest.
+    inputs: NotRequired[int]
 
 
 class JobOptions(TypedDict, total=False):
@@ -36,6 +48,7 @@ class JobOptions(TypedDict, total=False):
     seed: int | None
     negative_prompt: str | None
     system: str | None
+    history: Sequence[Message] | None
     max_tokens: int | None
     temperature: float | None
     params: Mapping[str, Any] | None

@@ -1,9 +1,10 @@
 """What an adapter is given, and what it gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
-from orchestrator.domain.generation import MediaKind
+from orchestrator.domain.generation import CUT_OFF, MediaKind
 from orchestrator.providers.feed import Feed
 from orchestrator.routing.snapshot import Member
 
@@ -18,6 +19,13 @@ class InputImage:
     @property
     def extension(self) -> str:
         return self.mime_type.removeprefix("image/")
+
+
+class Turn(NamedTuple):
+    role: Literal["user", "assistant"]
+    # Empty where a user sent only images.
+    text: str
+    images: list[InputImage]
 
 
 @dataclass(slots=True)
@@ -57,6 +65,18 @@ class Call:
     def n(self) -> int:
         return int(self.params.get("n", 1))
 
+    def turns(self) -> list[Turn]:
+        """The chat: its `history`, and then the prompt."""
+        images = iter(self.inputs)
+        earlier = [
+            Turn(message["role"], message["content"], [*islice(images, message.get("inputs", 0))])
+            for message in self.params.get("history", ())
+        ]
+        return [*earlier, Turn("user", self.prompt, list(images))]
+
+    def params_but_history(self) -> dict[str, Any]:
+        return {name: value for name, value in self.params.items() if name != "history"}
+
     def seed_within(self, least: int, most: int) -> int:
         """The seed, or one in the provider's range that always stands for it."""
         seed: int = self.params["seed"]
@@ -68,9 +88,7 @@ class Call:
     def warn_of_ending(self, reason: object, *, at_limit: bool) -> None:
         """For a text that ended for another reason than being complete."""
         self.receipt.warnings.append(
-            "the text was cut off at the token limit"
-            if at_limit
-            else f"the text may be incomplete: it ended with {reason!r}"
+            CUT_OFF if at_limit else f"the text may be incomplete: it ended with {reason!r}"
         )
 
     def report_text(self, text: str, index: int = 0) -> None:

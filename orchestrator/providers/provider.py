@@ -116,7 +116,7 @@ class Provider:
         if not answer.images:
             raise failures[0]
         answer.withheld += len(failures)
-        call.receipt.warnings += [failure.message for failure in failures]
+        call.receipt.warnings += [f"an output was left out: {each.message}" for each in failures]
         return answer
 
     async def check(self, members: Sequence[Member]) -> str:

@@ -80,6 +80,16 @@ def plain_mask(data: bytes, image: ImageInfo) -> bytes:
         return bytes(white.pngsave_buffer(bitdepth=1, keep=0))
 
 
+def white_where_transparent(data: bytes) -> bytes:
+    """Our mask for one of OpenAI's, which edits what is transparent."""
+    identify(data)
+    with _decoding():
+        mask = _as_srgb(pyvips.Image.new_from_buffer(data, "", fail_on="error").autorot())
+        if not mask.hasalpha() or mask[3].min() >= 128:
+            raise BadImage("has no transparent area, which is what marks the part to edit")
+        return bytes((mask[3] < 128).copy(interpretation="b-w").pngsave_buffer(bitdepth=1, keep=0))
+
+
 def _shrink(data: bytes, info: ImageInfo) -> Any:
     if info.mime_type == "image/jpeg":
         image = pyvips.Image.new_from_buffer(data, "", access="sequential", fail_on="error")

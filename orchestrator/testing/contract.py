@@ -28,6 +28,7 @@ _PARAMS = {
     "seed": 7,
     "negative_prompt": "blurry",
     "system": "be brief",
+    "history": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}],
     "max_tokens": 50,
     "temperature": 0.5,
 }

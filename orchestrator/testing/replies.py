@@ -77,6 +77,8 @@ class Asked:
     seed: int | None = None
     negative_prompt: str | None = None
     system: str | None = None
+    # Each earlier message's `role` and `content`.
+    history: list[dict[str, str]] = field(default_factory=list)
     max_tokens: int | None = None
     temperature: float | None = None
     inputs: list[bytes] = field(default_factory=list)

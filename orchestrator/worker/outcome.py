@@ -85,7 +85,8 @@ def _guess_tokens(
     if price is None or snapshot.kind == "image":
         return None
     calls = len(parts.firsts(member, len(answer.texts)))
-    sent = [snapshot.render(work.prompt), work.params.get("system", "")] * calls
+    earlier = (message["content"] for message in work.params.get("history", ()))
+    sent = [snapshot.render(work.prompt), work.params.get("system", ""), *earlier] * calls
     return pricing.guess_tokens(price, sent, len(work.inputs) * calls, answer.texts)
 
 

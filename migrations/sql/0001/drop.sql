@@ -9,7 +9,8 @@ DROP FUNCTION
     utc_day, limits_of, any_owner_limit, any_budget, owner_room, owner_purse, provider_purse, fits,
     spendable, affordable, affordable_lane, has_member, dollars, why_unaffordable,
     largest, price_terms, tariff_for, quotes_for, price_problem, book,
-    priority_rank, json_problem, request_problem, param_problem, member_problem, plan_request,
+    priority_rank, json_problem, request_problem, history_problem, param_problem, member_problem,
+    plan_request,
     new_id, first_id_at, fingerprint, match_key, refusal, check_requests, start_of, insert_requests,
     submit, enqueue,
     queue_refusals, budget_refusals, mark_new, limit_refusals, estimate,
@@ -29,11 +30,13 @@ DROP FUNCTION
     judge_upload, erase_jobs, erase_owner, erase_expired, take_litter, litter_swept,
     jobs_ahead, holdup, place_of, place_in_line, lanes_left,
     current_config, look_again_at_all, apply_warnings, apply_config, set_limits, describe_limits,
-    lane_depths, describe;
+    lane_depths, describe,
+    await_answer, answered, give_up_on,
+    count_minutes;
 
 DROP TYPE purse, tariff, request, choice, seats, turn, opening, submission, settlement;
 
 DROP TABLE
     installation, providers, snapshots, routes, owner_limits, generations, calls, queue, lines,
     depths, leases, unwanted, hangups, ledger, uploads, litter, watchers, waiters, turns,
-    call_counts, circuits, workers;
+    call_counts, circuits, workers, api_keys, logins, unanswered, minutes;

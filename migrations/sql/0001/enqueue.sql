@@ -120,9 +120,9 @@ BEGIN
     -- In key order, so that two batches with the same keys cannot deadlock.
     WITH added AS (
         INSERT INTO generations (id, snapshot_id, route, owner, key, fingerprint, priority, prompt,
-                                 params, inputs, mask, metadata, created_at, start_at)
+                                 params, inputs, mask, metadata, created_at, start_at, traceparent)
         SELECT id, snapshot_id, route, owner, key, fingerprint, priority, prompt,
-               params, inputs, mask, metadata, moment, start_of(start_at, start_in, moment)
+               params, inputs, mask, metadata, moment, start_of(start_at, start_in, moment), traceparent
         FROM unnest(batch) WHERE NOT existing ORDER BY key COLLATE "C", owner COLLATE "C", id
         ON CONFLICT (owner, key) WHERE key IS NOT NULL DO NOTHING
         RETURNING id)

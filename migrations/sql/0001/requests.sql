@@ -3,6 +3,7 @@
 CREATE TYPE request AS (
     id uuid, route text, owner text, key text, priority text, prompt text,
     params jsonb, inputs jsonb, mask jsonb, metadata jsonb, start_at timestamptz, start_in float8,
+    traceparent text,
     -- Filled in by submit().
     snapshot_id integer, lane text, deadline interval, expiry interval, max_queued integer,
     quotes numeric[], least_cost numeric, fingerprint bytea, existing boolean, is_new boolean
@@ -44,7 +45,32 @@ BEGIN
     END;
 END $$;
 
-CREATE FUNCTION param_problem(name text, value jsonb, spec jsonb) RETURNS text
+CREATE FUNCTION history_problem(history jsonb, inputs integer) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    message jsonb;
+BEGIN
+    IF jsonb_typeof(history) <> 'array' OR history = '[]' THEN
+        RETURN 'history must be a list of messages';
+    END IF;
+    FOR i IN 0 .. jsonb_array_length(history) - 1 LOOP
+        message := history -> i;
+        IF (message ->> 'role' IN ('user', 'assistant')) IS NOT TRUE
+            OR jsonb_typeof(message -> 'content') IS DISTINCT FROM 'string'
+        THEN
+            RETURN format('history[%s] must have the role user or assistant, and text as content', i);
+        ELSIF message - '{role,content,inputs}'::text[] <> '{}' THEN
+            RETURN format('history[%s] may have only a role, content and inputs', i);
+        ELSIF (message -> 'inputs')::text !~ (CASE message ->> 'role' WHEN 'user' THEN '^\d\d?$' ELSE '^0$' END) THEN
+            RETURN format('history[%s]: inputs must count the images that a user sent with it', i);
+        ELSIF message ->> 'content' !~ '\S' AND coalesce(message ->> 'inputs', '0') = '0' THEN
+            RETURN format('history[%s] is empty', i);
+        END IF;
+        inputs := inputs - coalesce((message -> 'inputs')::integer, 0);
+    END LOOP;
+    RETURN CASE WHEN inputs < 0 THEN 'history counts more inputs than the job has' END;
+END $$;
+
+CREATE FUNCTION param_problem(name text, value jsonb, spec jsonb, inputs integer) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     number numeric := CASE WHEN jsonb_typeof(value) = 'number' THEN value::numeric END;
@@ -71,6 +97,8 @@ BEGIN
     WHEN 'negative_prompt', 'system' THEN
         valid := jsonb_typeof(value) = 'string';
         expected := 'text';
+    WHEN 'history' THEN
+        RETURN history_problem(value, inputs);
     ELSE
         RETURN CASE WHEN NOT spec -> 'allow_params' ? name THEN
             format('route %L does not allow the parameter %L (its allow_params: %s)',
@@ -129,7 +157,7 @@ BEGIN
     END IF;
 
     IF r.params <> '{}' THEN
-        SELECT min(param_problem(key, value, spec)),
+        SELECT min(param_problem(key, value, spec, inputs)),
                array_agg(key) FILTER (WHERE key <> 'n' OR value <> '1')
         INTO problem, needs FROM jsonb_each(r.params);
     END IF;

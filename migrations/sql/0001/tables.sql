@@ -1,4 +1,4 @@
--- The tables. orchestrator/db/tables.py declares and explains them; a test keeps both equal.
+-- The tables. orchestrator/db/tables declares and explains them; a test keeps both equal.
 
 CREATE TABLE installation (
     id boolean PRIMARY KEY DEFAULT true CONSTRAINT installation_one_row CHECK (id),
@@ -48,6 +48,7 @@ CREATE TABLE generations (
     metadata jsonb NOT NULL,
     created_at timestamptz NOT NULL,
     start_at timestamptz,
+    traceparent text,
     final_status text CONSTRAINT generations_final_status
         CHECK (final_status IN ('succeeded', 'failed', 'cancelled')),
     finished_at timestamptz,
@@ -262,6 +263,46 @@ CREATE TABLE workers (
     running integer NOT NULL,
     stopped boolean NOT NULL,
     seen_at timestamptz NOT NULL
+);
+
+CREATE TABLE api_keys (
+    id text COLLATE "C" PRIMARY KEY,
+    digest bytea NOT NULL UNIQUE,
+    role text NOT NULL,
+    owner text COLLATE "C",
+    provider text COLLATE "C",
+    name text,
+    created_at timestamptz NOT NULL,
+    revoked_at timestamptz
+);
+
+CREATE TABLE logins (
+    digest bytea PRIMARY KEY,
+    key_id text COLLATE "C" NOT NULL REFERENCES api_keys,
+    expires_at timestamptz NOT NULL
+);
+
+CREATE TABLE unanswered (
+    owner text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    digest bytea,
+    retries integer NOT NULL,
+    holder uuid NOT NULL,
+    since timestamptz NOT NULL,
+    PRIMARY KEY (owner, key)
+);
+CREATE INDEX unanswered_by_digest ON unanswered (digest, since) WHERE digest IS NOT NULL;
+
+CREATE TABLE minutes (
+    route text COLLATE "C" NOT NULL,
+    minute timestamptz NOT NULL,
+    queued bigint,
+    running bigint,
+    succeeded bigint NOT NULL DEFAULT 0,
+    failed bigint NOT NULL DEFAULT 0,
+    cancelled bigint NOT NULL DEFAULT 0,
+    latencies jsonb NOT NULL DEFAULT '{}',
+    PRIMARY KEY (route, minute)
 );
 
 -- Every job passes through these, so they are vacuumed early and at full speed. Truncation would

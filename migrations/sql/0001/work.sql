@@ -7,6 +7,7 @@ BEGIN
     RETURN QUERY
     SELECT l.id, json_build_object(
         'owner', g.owner, 'prompt', prompt, 'params', params, 'inputs', inputs, 'mask', mask,
+        'traceparent', traceparent,
         'remote_jobs', (SELECT remote_jobs FROM calls
                         WHERE l.polled AND generation_id = l.id AND number = l.attempts),
         'watched', (SELECT true FROM watchers WHERE generation_id = l.id LIMIT 1) IS TRUE)::text

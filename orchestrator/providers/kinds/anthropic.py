@@ -8,7 +8,7 @@ from orchestrator.domain.failure import Code, Failure
 from orchestrator.domain.generation import MediaKind
 from orchestrator.providers import media
 from orchestrator.providers.api import HttpAdapter, at
-from orchestrator.providers.call import Answer, Call, InputImage
+from orchestrator.providers.call import Answer, Call, InputImage, Turn
 from orchestrator.providers.entries import HttpEntry
 from orchestrator.providers.http import cut_short, parse_json
 from orchestrator.routing.abilities import Abilities
@@ -43,7 +43,8 @@ class AnthropicEntry(HttpEntry):
 
     def abilities(self, kind: MediaKind, member: MemberEntry) -> Abilities:
         self.only_serves("text", kind)
-        features = {"inputs", "system", "max_tokens", "stop_sequences", "thinking", "output_config"}
+        own = ("stop_sequences", "thinking", "output_config")
+        features = {"inputs", "system", "history", "max_tokens", *own}
         # Recent models refuse a temperature.
         return Abilities(features, optional=("temperature",), outputs_per_call=1)
 
@@ -62,9 +63,9 @@ class Anthropic(HttpAdapter):
         return "quota" if spent or marker.endswith("_spend_limit_reached") else None
 
     async def generate(self, call: Call) -> Answer:
-        content = [*map(_image_block, call.inputs), {"type": "text", "text": call.prompt}]
-        body = {"max_tokens": DEFAULT_MAX_TOKENS} | call.params | call.member.extra_body
-        body |= {"model": call.member.model, "messages": [{"role": "user", "content": content}]}
+        body = {"max_tokens": DEFAULT_MAX_TOKENS} | call.params_but_history()
+        body |= call.member.extra_body
+        body |= {"model": call.member.model, "messages": list(map(_message, call.turns()))}
         body |= {"stream": True} if self.entry.stream else {}
         samples = body.keys() & {"temperature", "top_p", "top_k"}
         headers = _VERSION_WITH_SAMPLING if samples else _VERSION
@@ -126,6 +127,11 @@ class _Stream:
             raise cut_short()
         content = [{"type": "text", "text": "".join(self._texts)}]
         return self._message | {"content": content, "usage": self._call.receipt.usage}
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    texts = [{"type": "text", "text": turn.text}] if turn.text else []
+    return {"role": turn.role, "content": [*map(_image_block, turn.images), *texts]}
 
 
 def _image_block(image: InputImage) -> dict[str, Any]:

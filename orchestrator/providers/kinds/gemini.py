@@ -8,7 +8,7 @@ from orchestrator.domain.failure import Code, Failure
 from orchestrator.domain.generation import MediaKind
 from orchestrator.providers import media, sizes
 from orchestrator.providers.api import HttpAdapter, at, merged
-from orchestrator.providers.call import Answer, Call, InputImage
+from orchestrator.providers.call import Answer, Call, InputImage, Turn
 from orchestrator.providers.entries import HttpEntry
 from orchestrator.providers.http import cut_short, parse_json, seconds
 from orchestrator.routing.abilities import Abilities
@@ -33,7 +33,7 @@ class GeminiEntry(HttpEntry):
     def abilities(self, kind: MediaKind, member: MemberEntry) -> Abilities:
         features = {"inputs", "seed", "system", "temperature", *_OWN_PARAMS}
         if kind == "text":
-            return Abilities({*features, "max_tokens"}, optional=(), outputs_per_call=1)
+            return Abilities({*features, "history", "max_tokens"}, optional=(), outputs_per_call=1)
         # Google does not say which models take a mask.
         return Abilities({*features, "size", "imageSize"}, optional=("mask",), outputs_per_call=1)
 
@@ -132,9 +132,10 @@ class _Reader:
 
 
 async def _request(call: Call) -> dict[str, Any]:
-    config = dict(call.params)
-    parts: list[dict[str, Any]] = [{"text": call.prompt}, *map(_inline, call.inputs)]
+    config = call.params_but_history()
+    contents = list(map(_content, call.turns()))
     if call.mask:
+        parts = contents[-1]["parts"]
         parts[1]["imageMetadata"] = {"referenceType": "BASE_IMAGE"}
         mask = _inline(await media.mask_for(call))
         parts.append(mask | {"imageMetadata": {"referenceType": "MASK"}})
@@ -152,7 +153,13 @@ async def _request(call: Call) -> dict[str, Any]:
         if "imageSize" in config:
             config.setdefault("imageConfig", {})["imageSize"] = config.pop("imageSize")
     body |= {"generationConfig": config} if config else {}
-    return merged(body, call.member.extra_body) | {"contents": [{"role": "user", "parts": parts}]}
+    return merged(body, call.member.extra_body) | {"contents": contents}
+
+
+def _content(turn: Turn) -> dict[str, Any]:
+    texts = [{"text": turn.text}] if turn.text else []
+    role = "model" if turn.role == "assistant" else "user"
+    return {"role": role, "parts": [*texts, *map(_inline, turn.images)]}
 
 
 def _inline(image: InputImage) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from orchestrator.domain.failure import Code, Failure
 from orchestrator.providers import media, sizes
 from orchestrator.providers.adapter import Unchecked
 from orchestrator.providers.api import HttpAdapter, Refusal, at
-from orchestrator.providers.call import Answer, Call
+from orchestrator.providers.call import Answer, Call, Turn
 from orchestrator.providers.http import Reply, cut_short, parse_json
 from orchestrator.providers.kinds import openai_errors
 from orchestrator.providers.kinds.openai_entries import OpenAIEntry, OpenAIMember
@@ -64,8 +64,8 @@ class OpenAI(HttpAdapter):
         return await self.buy(call, "images/edits", form=fields, files=files)
 
     async def _chat(self, call: Call) -> Any:
-        params = dict(call.params)
-        messages = [{"role": "user", "content": _chat_content(call)}]
+        params = call.params_but_history()
+        messages = [{"role": turn.role, "content": _chat_content(turn)} for turn in call.turns()]
         if system := params.pop("system", None):
             messages.insert(0, {"role": "system", "content": system})
         if "max_tokens" in params:
@@ -166,11 +166,11 @@ def _fields(call: Call, params: dict[str, Any], **request: Any) -> dict[str, Any
     return params | call.member.extra_body | request | {"model": call.member.model}
 
 
-def _chat_content(call: Call) -> Any:
-    if not call.inputs:
-        return call.prompt
-    images = [{"type": "image_url", "image_url": {"url": media.data_uri(i)}} for i in call.inputs]
-    return [{"type": "text", "text": call.prompt}, *images]
+def _chat_content(turn: Turn) -> Any:
+    if not turn.images:
+        return turn.text
+    images = [{"type": "image_url", "image_url": {"url": media.data_uri(i)}} for i in turn.images]
+    return [{"type": "text", "text": turn.text}, *images] if turn.text else images
 
 
 def _plain(content: Any) -> str:

@@ -28,7 +28,7 @@ class OpenAIEntry(HttpEntry):
         if kind == "text":
             # OpenAI's newer models refuse `n`, and some other servers ignore it.
             each = member.outputs_per_call or 1
-            return Abilities({*chat, "max_tokens", *_CHAT_PARAMS}, outputs_per_call=each)
+            return Abilities({*chat, "history", "max_tokens", *_CHAT_PARAMS}, outputs_per_call=each)
         if self.image_api(member.api) == "chat":
             return Abilities({*chat, "size"}, outputs_per_call=1)
         features = {"inputs", "mask", "size", *_IMAGE_PARAMS}

@@ -22,7 +22,7 @@ class BuiltIn(NamedTuple):
 
 
 _PICTURES = {"inputs", "mask", "size", "seed", "negative_prompt"}
-_CHAT = {"system", "max_tokens", "temperature", "seed"}
+_CHAT = {"system", "history", "max_tokens", "temperature", "seed"}
 _SCRIPTS = Abilities({"inputs", "mask", "seed"}, optional=(), open_to_params=False, max_inputs=1)
 BUILT_IN = {
     "diffusers": BuiltIn(
@@ -112,7 +112,8 @@ class LocalEntry(ProviderEntry):
     def abilities(self, kind: MediaKind, member: MemberEntry) -> Abilities:
         prefix, _, source = self.model.partition(":")
         if prefix not in BUILT_IN:
-            return Abilities(FEATURES)
+            # A model that overlooked a history would answer out of context.
+            return Abilities(FEATURES - {"history"})
         if member.model not in (self.model, source):
             raise ValueError(f"its provider loads {self.model}; leave the member's model out")
         if kind not in BUILT_IN[prefix].abilities:

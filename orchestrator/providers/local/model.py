@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from PIL.Image import Image
 
+from orchestrator.domain.request import Message
 from orchestrator.providers import sizes
 
 Output = str | bytes | Image
@@ -56,6 +57,11 @@ class ModelRequest:
         return self.params.get("system")
 
     @property
+    def history(self) -> list[Message]:
+        """The chat's messages before the prompt."""
+        return list(self.params.get("history", ()))
+
+    @property
     def max_tokens(self) -> int | None:
         return self.params.get("max_tokens")
 
@@ -84,7 +90,7 @@ class LocalModel(ABC):
     """It is made with no arguments, and only ever in its own process."""
 
     # The parameters that may differ within a batch. Its requests agree on all others.
-    per_request: Collection[str] = ("seed", "negative_prompt", "system")
+    per_request: Collection[str] = ("seed", "negative_prompt", "system", "history")
 
     def load(self, device: str, **options: Any) -> None:  # noqa: B027
         """Called once. `device` is "cuda", "mps" or "cpu", and the process sees at most one GPU."""

@@ -24,10 +24,11 @@ class Anthropic(Protocol):
         return super().has_key(call, key) or call.headers.get("x-api-key") == key
 
     def understand(self, call: ReceivedCall) -> Asked:
-        content = call.fields["messages"][-1]["content"]
-        blocks: Any = [{"text": content}] if isinstance(content, str) else content
+        *earlier, last = call.fields["messages"]
+        blocks = [block for message in (*earlier, last) for block in _blocks(message)]
         return Asked(
-            prompt="".join(block.get("text", "") for block in blocks),
+            prompt=_text(last),
+            history=[{"role": message["role"], "content": _text(message)} for message in earlier],
             system=call.fields.get("system"),
             max_tokens=call.fields["max_tokens"],
             temperature=call.fields.get("temperature"),
@@ -72,6 +73,15 @@ class Anthropic(Protocol):
         if name in self.models:
             return Reply(json={"type": "model", "id": name})
         return _error(404, "not_found_error", f"model: {name}")
+
+
+def _blocks(message: Any) -> Any:
+    content = message["content"]
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+def _text(message: Any) -> str:
+    return "".join(block.get("text", "") for block in _blocks(message))
 
 
 def event(name: str, **fields: Any) -> NamedEvent:

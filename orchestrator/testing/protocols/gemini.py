@@ -16,6 +16,8 @@ from orchestrator.testing.protocol import (
 )
 from orchestrator.testing.replies import Asked, ReceivedCall, Reply
 
+_ROLES = {"user": "user", "model": "assistant"}
+
 
 class Gemini(Protocol):
     generates = r"models/[^/]+:(generateContent|streamGenerateContent)"
@@ -41,10 +43,12 @@ class Gemini(Protocol):
 
     def understand(self, call: ReceivedCall) -> Asked:
         config = call.fields.get("generationConfig", {})
-        parts = call.fields["contents"][-1]["parts"]
+        *earlier, last = call.fields["contents"]
+        parts = [part for content in (*earlier, last) for part in content["parts"]]
         system = at(call.fields, "systemInstruction", "parts")
         asked = Asked(
-            prompt="".join(part.get("text", "") for part in parts),
+            prompt=_text(last),
+            history=[{"role": _ROLES[each["role"]], "content": _text(each)} for each in earlier],
             seed=config.get("seed"),
             system=system and system[0]["text"],
             max_tokens=config.get("maxOutputTokens"),
@@ -84,6 +88,10 @@ class Gemini(Protocol):
             return Reply(json={"models": [{"name": f"models/{name}"} for name in self.models]})
         is_known = call.path.removeprefix("models/") in self.models
         return Reply(json={"name": call.path}) if is_known else NOT_FOUND
+
+
+def _text(content: Any) -> str:
+    return "".join(part.get("text", "") for part in content["parts"])
 
 
 def _candidate(parts: list[Any], **more: str) -> dict[str, Any]:

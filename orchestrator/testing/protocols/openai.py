@@ -40,14 +40,16 @@ class OpenAI(Protocol):
             **sized(fields.get("size")) or sized(at(fields, "image_config", "aspect_ratio"), ":"),
         )
         for message in fields.get("messages", ()):
+            content = message["content"]
+            parts: Any = [{"text": content}] if isinstance(content, str) else content
+            text = "".join(part.get("text", "") for part in parts)
+            asked.inputs += [decoded(p["image_url"]["url"]) for p in parts if "image_url" in p]
             if message["role"] == "system":
-                asked.system = message["content"]
-            elif isinstance(message["content"], str):
-                asked.prompt = message["content"]
+                asked.system = text
             else:
-                asked.prompt = "".join(part.get("text", "") for part in message["content"])
-                links = [at(part, "image_url", "url") for part in message["content"]]
-                asked.inputs = [decoded(link) for link in links if link]
+                asked.history.append({"role": message["role"], "content": text})
+        if asked.history:
+            asked.prompt = asked.history.pop()["content"]
         return asked
 
     def succeed(self, call: ReceivedCall, reply: Reply) -> Reply:

@@ -1,4 +1,4 @@
-"""Keeps the tables that claims read small."""
+"""Keeps the tables that claims read small, and the counts behind charts up to date."""
 
 import asyncio
 import time
@@ -29,5 +29,6 @@ class Tidy:
             self._forgot_at = started
             await self._link.run(upkeep.forget_stale_rows())
             await self._link.run(upkeep.forget_empty_lanes())
+            await self._link.run(upkeep.count_minutes())
         # The longer a vacuum of a large queue takes, the less often it runs.
         await asyncio.sleep(1 + 20 * (time.monotonic() - started))

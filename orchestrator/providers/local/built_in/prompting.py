@@ -2,9 +2,15 @@
 
 import re
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import TemplateError
+
+from orchestrator.domain.request import Message
+
+# Each message's role and text.
+Chat = list[tuple[str, str]]
 
 
 class Prompter:
@@ -24,13 +30,21 @@ class Prompter:
         self._cut = secrets.token_hex(16)
         self._has_system_role = bool(self._template) and self._keeps_system_message()
 
-    def encode(self, prompt: str, system: str | None) -> list[int]:
-        if system and not self._has_system_role:
-            prompt, system = f"{system}\n\n{prompt}", None
-        prompt, system = self._disarm(prompt), self._disarm(system or "")
-        if self._template:
-            return self._tokens(self._render(prompt, system))
-        return self._framed(self._tokens(prompt))
+    def encode(self, prompt: str, system: str | None, history: Sequence[Message] = ()) -> list[int]:
+        if history and not self._template:
+            raise ValueError("the model has no chat template, and so takes no history")
+        chat: Chat = [*((each["role"], each["content"]) for each in history), ("user", prompt)]
+        if system and self._has_system_role:
+            chat.insert(0, ("system", system))
+        elif system:
+            chat[0] = chat[0][0], f"{system}\n\n{chat[0][1]}"
+        chat = [(role, self._disarm(text)) for role, text in chat]
+        if not self._template:
+            return self._framed(self._tokens(chat[0][1]))
+        try:
+            return self._tokens(self._render(chat))
+        except TemplateError as error:  # Some demand that the roles take turns.
+            raise ValueError(f"the model's chat template refuses the messages: {error}") from None
 
     def _disarm(self, text: str) -> str:
         """Cut whatever spells a control token after its first character."""
@@ -52,10 +66,9 @@ class Prompter:
         end = start + sample.special_tokens_mask.count(0)
         return [*sample.input_ids[:start], *tokens, *sample.input_ids[end:]]
 
-    def _render(self, prompt: str, system: str) -> str:
-        messages = [{"role": "system", "content": system}] if system else []
+    def _render(self, chat: Chat) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            [*messages, {"role": "user", "content": prompt}],
+            [{"role": role, "content": text} for role, text in chat],
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=self._thinking,
@@ -64,6 +77,6 @@ class Prompter:
 
     def _keeps_system_message(self) -> bool:
         try:
-            return self._cut in self._render("Hello", system=self._cut)
+            return self._cut in self._render([("system", self._cut), ("user", "Hello")])
         except TemplateError:
             return False

@@ -28,7 +28,7 @@ class Options(Table):
 
 
 class Transformers(LocalModel):
-    per_request = ("seed", "system", "max_tokens", "temperature", "top_p", "top_k")
+    per_request = ("seed", "system", "history", "max_tokens", "temperature", "top_p", "top_k")
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -62,7 +62,7 @@ class Transformers(LocalModel):
         if request.inputs:
             raise ValueError("the model takes no input images")
         params = Params.read(request.params, "param")
-        prompt = self._prompter.encode(request.prompt, params.system)
+        prompt = self._prompter.encode(request.prompt, params.system, request.history)
         if not prompt:
             raise ValueError("the prompt is empty")
         if len(prompt) >= self._context:

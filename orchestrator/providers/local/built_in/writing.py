@@ -7,6 +7,7 @@ import torch
 import transformers
 from pydantic import Field
 
+from orchestrator.domain.generation import CUT_OFF
 from orchestrator.providers.local.built_in.common import Table
 from orchestrator.providers.local.model import ModelRequest
 
@@ -19,6 +20,7 @@ class Params(Table):
     n: int | None = None
     seed: int | None = None
     system: str | None = None
+    history: list[Any] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -95,7 +97,7 @@ class Writing:
         if rest := self._untold_text().rstrip(_HALF_A_CHARACTER):
             self._tell(rest)
         if not self._ended:
-            self.request.warn("the text was cut off at the token limit")
+            self.request.warn(CUT_OFF)
         self.request.report_usage(input_tokens=len(self.prompt), output_tokens=self._count)
         return "".join(self._pieces)
 

@@ -1,0 +1,5 @@
+"""The HTTP service. It needs the extra `server`."""
+
+from orchestrator.server.app import create_app
+
+__all__ = ["create_app"]

@@ -1,0 +1,1 @@
+"""The endpoints of OpenAI's protocol. In them, a model is a route."""
