@@ -19,8 +19,8 @@ from tests.support.served import Served
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 settings.load_profile("seeded")
-# The simulator holds a socket for each call in flight.
-Options(concurrency=300, lease=1, grace=None, routes=None).allow_enough_sockets()
+# The simulator holds a socket for each call in flight, and one test a thousand streams.
+Options(concurrency=600, lease=1, grace=None, routes=None).allow_enough_sockets()
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import psycopg
 import pytest
 
 from orchestrator.client.admin import parse_routes
 from orchestrator.providers.kinds import KINDS
+from orchestrator.server.serving import Service
 from orchestrator.testing.direct import Direct
 
 ROOT = Path(__file__).parents[1]
@@ -60,18 +62,31 @@ def test_sql_runs(sandbox, sample):
     [
         s
         for s in samples("python")
-        if "import" in s.values[0] and not re.search("kinds|local", s.id)
+        if "import" in s.values[0] and not re.search("kinds|local|http", s.id)
     ],
 )
 def test_python_runs(sandbox, cli, sample, monkeypatch):
     (cli.cwd / "test_sample.py").write_text(sample)
     for name, value in sandbox.env.items():
         monkeypatch.setenv(name, value)
+    if "OpenAI()" in sample:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{cli.serve()[1]}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", sandbox.client.create_key(owner="my-app").secret)
     cli.worker()
     runner = ["-m", "pytest"] if "def test_" in sample else []
     command = [sys.executable, *runner, "test_sample.py"]
     printed = subprocess.check_output(command, cwd=cli.cwd, text=True)
     assert re.search("file://|A simulated answer|1 passed", printed)
+
+
+def test_the_sample_mount_serves(sandbox, monkeypatch):
+    for name, value in sandbox.env.items():
+        monkeypatch.setenv(name, value)
+    [sample], names = (s.values[0] for s in samples("python") if s.id.startswith("http")), {}
+    exec(sample, names)
+    headers = {"authorization": f"Bearer {sandbox.client.create_key(admin=True).secret}"}
+    with Service(names["app"]).in_background() as url:
+        assert httpx.get(f"{url}/generation/v1/models", headers=headers).json()["data"]
 
 
 def test_the_sample_model_runs(sandbox, cli):

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator.domain.errors import ConfigError
+from orchestrator.server.errors import HttpError
 
 log = logging.getLogger("orchestrator.server")
 
@@ -27,7 +28,7 @@ class Service:
 
     def __init__(self, app: ASGIApp, host: str = "127.0.0.1", port: int = 0) -> None:
         config = uvicorn.Config(
-            app,
+            _with_a_last_word(app),
             log_config=None,
             access_log=False,  # A signed link's path is a credential.
             server_header=False,
@@ -58,9 +59,30 @@ class Service:
             try:
                 yield self.url
             finally:
-                self._server.should_exit = self._server.force_exit = True
-            with suppress(asyncio.CancelledError):
-                running.result()
+                self._server.config.timeout_graceful_shutdown = 0
+                self._server.should_exit = True
+            running.result()
+
+
+def _with_a_last_word(app: ASGIApp) -> ASGIApp:
+    """Uvicorn would answer the requests that outlast its grace with a bare 500, and a traceback."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = scope["type"] != "http"
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await app(scope, receive, noting)
+        except asyncio.CancelledError:
+            if not has_begun:
+                error = HttpError(503, "unavailable", "the server is stopping; ask again")
+                await error.response()(scope, receive, send)
+
+    return wrapped
 
 
 def _allow_many_connections() -> None:

@@ -85,6 +85,13 @@ class Commands:
     def worker(self, *arguments, **env):
         return self.start("worker", *arguments, **env).wait_for('"started"')
 
+    def serve(self, *arguments, **env):
+        """Gives the process and its URL."""
+        process = self.start("serve", "--port", 0, *arguments, **env).wait_for('"listening"')
+        return process, next(
+            json.loads(line)["url"] for line in process.lines if "listening" in line
+        )
+
 
 def until(check):
     """For a state that nothing announces. Gives the first answer that is true."""

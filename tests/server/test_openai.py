@@ -1,0 +1,334 @@
+"""OpenAI's own client, with only its base URL and key changed."""
+
+import base64
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+import pytest
+from PIL import Image
+
+from orchestrator.testing import Gate, Reply
+from tests.support.processes import until
+from tests.support.samples import encode, opened, owner_entry, picture, routes, statuses, story
+from tests.support.served import Served
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TEXT = "One two three four five six seven eight nine ten eleven twelve."
+
+
+@pytest.fixture
+def ai(served):
+    with openai.OpenAI(base_url=f"{served.url}/v1", api_key=served.key("ann")) as ai:
+        yield ai
+
+
+@pytest.fixture
+def working(sandbox):
+    with sandbox.working():
+        yield
+
+
+@contextmanager
+def request_on_the_wire(ai, headers="", **more):
+    """A chat request, which is hung up on at the end."""
+    body = json.dumps({"model": "text", "messages": HELLO, **more})
+    head = f"Authorization: Bearer {ai.api_key}\r\n{headers}Content-Length: {len(body)}"
+    with socket.create_connection(("127.0.0.1", urlsplit(str(ai.base_url)).port)) as wire:
+        wire.sendall(
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\n{head}\r\n\r\n{body}".encode()
+        )
+        yield
+
+
+def as_a_retry(ai, count=1):
+    headers = {"x-stainless-retry-count": str(count)}
+    return ai.chat.completions.create(model="text", messages=HELLO, extra_headers=headers)
+
+
+def test_models_are_the_routes(ai):
+    assert [(model.id, model.kind) for model in ai.models.list()] == [
+        ("image", "image"),
+        ("text", "text"),
+    ]
+    assert ai.models.retrieve("text").id == "text"
+
+
+def test_images_come_as_bytes_and_as_links(ai, client, working):
+    both = ai.images.generate(prompt="a fox", n=2, size="512x256", quality="auto", user="u9")
+    job = client.get(both._request_id, owner="ann")
+    stored = list(map(client.read, job.outputs))
+    assert [base64.b64decode(image.b64_json) for image in both.data] == stored
+    assert [httpx.get(image.url).content for image in both.data] == stored
+    assert (both.size, job.metadata) == ("512x256", {"user": "u9"})
+    [link] = ai.images.generate(model="image", prompt="a fox", response_format="url").data
+    [data] = ai.images.generate(model="image", prompt="a fox", response_format="b64_json").data
+    assert (link.b64_json, data.url) == (None, None)
+
+
+def test_an_edit_changes_what_its_mask_leaves_transparent(ai, sandbox, working):
+    mask = Image.new("RGBA", (64, 48), "white")
+    mask.paste((9, 99, 200, 0), (0, 0, 16, 48))
+    red, blue = picture("red"), picture("blue")
+    ai.images.edit(model="image", prompt="a hat", image=[red, blue], mask=encode(mask), n=2)
+    link = {"image_url": f"data:image/png;base64,{base64.b64encode(red).decode()}"}
+    ai.post("/images/edits", body={"prompt": "a hat", "images": [link]}, cast_to=object)
+
+    in_a_form, in_json = (call.asked for call in sandbox.provider.calls)
+    assert (in_a_form.inputs, in_a_form.n, in_json.inputs) == ([red, blue], 2, [red])
+    assert opened(in_a_form.mask).convert("L").getbbox() == (0, 0, 16, 48)
+    with pytest.raises(openai.BadRequestError, match="no transparent area"):
+        ai.images.edit(model="image", prompt="a hat", image=red, mask=picture("white"))
+
+
+@pytest.mark.parametrize("kind", ["openai", "anthropic", "gemini"])
+def test_a_chat_keeps_its_turns_and_their_images(ai, sandbox, working, kind):
+    sandbox.apply(routes("a", a=f'kind = "{kind}"'))
+    server = sandbox.simulator.provider("a")
+    server.always(Reply(text=TEXT))
+    image = {"url": f"data:image/png;base64,{base64.b64encode(picture()).decode()}"}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {
+            "role": "user",
+            "content": [
+                {"type": "text", "text": "This?"},
+                {"type": "image_url", "image_url": image},
+            ],
+        },
+    ]
+    first = ai.chat.completions.create(model="main", messages=messages, top_p=1, stop=None)
+    messages += [first.choices[0].message, first.choices[0].message.model_dump() | HELLO[0]]
+    second = ai.chat.completions.create(model="main", messages=messages, max_completion_tokens=50)
+
+    asked = server.calls[-1].asked
+    assert (asked.system, asked.prompt, asked.max_tokens) == ("Be brief.", "Hello", 50)
+    assert asked.history == [
+        {"role": "user", "content": "This?"},
+        {"role": "assistant", "content": TEXT},
+    ]
+    turns = server.calls[-1].fields.get("messages") or server.calls[-1].fields["contents"]
+    assert ["image/png" in str(turn) for turn in turns[-3:]] == [True, False, False]
+    assert (second.choices[0].message.content, second.choices[0].finish_reason) == (TEXT, "stop")
+    assert second.usage.total_tokens > second.usage.completion_tokens > 0
+
+
+def test_a_text_that_is_cut_off_says_so(ai, sandbox, working):
+    choice = {"message": {"content": "One tw"}, "finish_reason": "length"}
+    sandbox.provider.always(Reply(json={"choices": [choice]}))
+    whole = ai.chat.completions.create(model="text", messages=HELLO)
+    *_, last = ai.chat.completions.create(model="text", messages=HELLO, stream=True)
+    assert (whole.choices[0].finish_reason, last.choices[0].finish_reason) == ("length", "length")
+    assert whole.usage is None
+
+
+def test_a_stream_comes_as_it_is_written_after_an_unseen_failover(ai, sandbox, working):
+    sandbox.apply(routes("a", "b, tier = 1"))
+    sandbox.simulator.provider("a").always(Reply.error(503))
+    sandbox.simulator.provider("b").always(Reply(text=TEXT, stream_gate=(gate := Gate())))
+    options = {"include_usage": True}
+    with ai.chat.completions.stream(
+        model="main", messages=HELLO, n=2, stream_options=options
+    ) as stream:
+        early = next(event for event in stream if event.type == "content.delta")
+        gate.open()
+        whole = stream.get_final_completion()
+    assert TEXT.startswith(early.delta) and early.delta != TEXT
+    assert [(c.message.role, c.message.content) for c in whole.choices] == [("assistant", TEXT)] * 2
+    assert whole.usage.completion_tokens > 0
+
+
+def test_a_stream_that_breaks_is_an_error_and_buys_no_more(ai, sandbox, client, working):
+    gate = Gate()
+    sandbox.provider.script(Reply(text=TEXT, stream_gate=gate, hang_up="quietly"))
+    sandbox.provider.always(Reply(gate=Gate()))
+    stream = ai.chat.completions.create(model="text", messages=HELLO, stream=True)
+    gate.open()
+    with pytest.raises(openai.APIError, match="discard the text"):
+        list(stream)
+    assert statuses(client) == {"cancelled": 1}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("reply", "raised", "code"),
+    [
+        (Reply.error(400, message="private"), openai.BadRequestError, "invalid_request"),
+        (Reply.error(400, "content_policy_violation"), openai.BadRequestError, "content_policy"),
+        (Reply.error(503, message="private"), openai.InternalServerError, "failover_exhausted"),
+    ],
+)
+def test_a_failed_job_raises_and_is_not_repeated(
+    ai, sandbox, sql, working, reply, raised, code, stream
+):
+    sandbox.apply(routes("a", route="max_failover = 0"))
+    sandbox.simulator.provider("a").always(reply)
+    with pytest.raises(raised) as caught:
+        ai.chat.completions.create(model="main", messages=HELLO, stream=stream)
+    assert caught.value.code == code and "private" not in caught.value.message
+    assert sandbox.client.get(caught.value.request_id).status == "failed"
+    assert len(sandbox.simulator.provider("a").calls) == 1
+    assert sql("SELECT 1 FROM orchestrator.unanswered") == []
+
+
+def test_refusals_have_their_exception_types(ai, sandbox, served):
+    with pytest.raises(openai.AuthenticationError):
+        ai.with_options(api_key="sk-other").models.list()
+    with pytest.raises(openai.NotFoundError, match="did you mean 'text'"):
+        ai.chat.completions.create(model="txt", messages=HELLO)
+    with pytest.raises(openai.BadRequestError, match="makes images"):
+        ai.chat.completions.create(model="image", messages=HELLO)
+    with pytest.raises(openai.NotFoundError):
+        ai.embeddings.create(model="text", input="x")
+    for limit in ({"max_queued": 0}, {"daily_budget": 0}):
+        sandbox.apply(routes("a, cost = 1", extra=owner_entry(**limit)))
+        with pytest.raises(openai.RateLimitError):
+            ai.with_options(max_retries=0).chat.completions.create(model="main", messages=HELLO)
+
+
+@pytest.mark.parametrize(
+    ("more", "named"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"logprobs": True}, "logprobs"),
+        ({"top_p": 0.5}, "allow_params"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "Hi"}]}, "must end with"),
+        ({"messages": [*HELLO, {"role": "system", "content": "x"}, *HELLO]}, "only at their start"),
+        ({"messages": [{"role": "tool", "content": "x", "tool_call_id": "1"}]}, "role"),
+        ({"messages": [HELLO[0] | {"name": "Ann"}]}, "messages.0.name"),
+        ({"messages": [{"role": "user", "content": [{"type": "file", "file": {}}]}]}, "messages.0"),
+        (
+            {
+                "messages": [
+                    {
+                        "role": "user",
+                        "content": [
+                            {"type": "image_url", "image_url": {"url": "http://127.0.0.1/a"}}
+                        ],
+                    }
+                ]
+            },
+            "not fetched",
+        ),
+    ],
+)
+def test_what_is_unsupported_is_refused(ai, client, more, named):
+    with pytest.raises(openai.BadRequestError, match=named):
+        ai.chat.completions.create(**{"model": "text", "messages": HELLO} | more)
+    assert client.list() == []
+
+
+def test_a_route_passes_on_what_it_allows(ai, sandbox, working):
+    sandbox.apply(routes("a", route='allow_params = ["top_p", "stop", "tools"]'))
+    ai.chat.completions.create(model="main", messages=HELLO, top_p=1, stop=["\n"], tools=[])
+    [call] = sandbox.simulator.provider("a").calls
+    assert (call.fields["top_p"], call.fields["stop"], "tools" in call.fields) == (1, ["\n"], False)
+
+
+def test_the_clients_own_retry_after_a_timeout_buys_nothing(ai, sandbox, client, sql, working):
+    sandbox.provider.always(Reply(text=TEXT, gate=(gate := Gate())))
+    impatient = ai.with_options(timeout=2, max_retries=20)
+    with ThreadPoolExecutor(1) as thread:
+        asking = thread.submit(impatient.chat.completions.create, model="text", messages=HELLO)
+        sandbox.provider.wait_for_calls(1)
+        until(lambda: sql("SELECT 1 FROM orchestrator.unanswered WHERE retries > 0"))
+        gate.open()
+        assert asking.result().choices[0].message.content == TEXT
+    assert len(sandbox.provider.calls) == 1
+
+
+def test_equal_requests_each_keep_their_own_job(ai, sandbox, client, sql, working):
+    sandbox.provider.always(Reply(gate=(gate := Gate())))
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(request_on_the_wire(ai))
+        sandbox.provider.wait_for_calls(3)
+    gate.open()
+    with ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(as_a_retry, [ai] * 3))
+    assert {answer.id for answer in answers} == {job.id for job in client.list()}
+    assert len(sandbox.provider.calls) == 3
+
+    # Those were answered, so this is the retry of a request that never arrived.
+    until(lambda: not sql("SELECT 1 FROM orchestrator.unanswered"))
+    assert as_a_retry(ai).id not in {answer.id for answer in answers}
+
+
+def test_a_retry_takes_no_job_of_another_key(ai, served, sandbox, working):
+    sandbox.provider.script(Reply(gate=Gate()))
+    with request_on_the_wire(ai):
+        sandbox.provider.wait_for_calls(1)
+    as_a_retry(ai.with_options(api_key=served.key("ann")))
+    assert len(sandbox.provider.calls) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_cancels_a_job_that_has_not_started(ai, client, stream):
+    with request_on_the_wire(ai, stream=stream):
+        [job] = until(client.list)
+    assert client.wait(job.id, 60).status == "cancelled"
+
+
+def test_a_repeat_with_its_key_revives_what_a_hang_up_cancelled(ai, sandbox, client):
+    with request_on_the_wire(ai, "Idempotency-Key: k\r\n"):
+        [job] = until(client.list)
+    client.wait(job.id, 60)
+    key = {"idempotency-key": "k"}
+    with sandbox.working():
+        answers = [
+            ai.chat.completions.create(model="text", messages=HELLO, extra_headers=key)
+            for _ in range(2)
+        ]
+    assert answers[0] == answers[1]
+    assert story(client.get(answers[0].id)) == [("simulated", "succeeded")]
+    with pytest.raises(openai.ConflictError):
+        ai.chat.completions.create(model="text", messages=HELLO, n=2, extra_headers=key)
+
+
+def test_a_late_hang_up_spares_the_job_that_a_retry_waits_for(ai, sandbox, client, sql):
+    with ThreadPoolExecutor(1) as thread:
+        with request_on_the_wire(ai):
+            until(client.list)
+            retry = thread.submit(as_a_retry, ai)
+            until(lambda: sql("SELECT 1 FROM orchestrator.unanswered WHERE retries > 0"))
+        until(
+            lambda: sql(
+                "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'SELECT orchestrator.give_up_on%'"
+            )
+        )
+        sandbox.drain()
+        assert [retry.result().id] == [job.id for job in client.list()]
+
+
+def test_a_retry_outlives_the_server(sandbox, cli, client, working):
+    sandbox.provider.always(Reply(text=TEXT, gate=(gate := Gate())))
+    first, url = cli.serve()
+    with (
+        openai.OpenAI(
+            base_url=f"{url}/v1", api_key=client.create_key(admin=True).secret, max_retries=20
+        ) as ai,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        asking = thread.submit(ai.chat.completions.create, model="text", messages=HELLO)
+        sandbox.provider.wait_for_calls(1)
+        first.popen.kill()
+        first.exit_code()
+        gate.open()
+        cli.serve("--port", urlsplit(url).port)
+        assert asking.result().choices[0].message.content == TEXT
+    assert len(sandbox.provider.calls) == 1
+
+
+def test_a_request_that_outlasts_a_stop_is_told_to_ask_again(sandbox, client):
+    with ThreadPoolExecutor(1) as thread:
+        with Served(sandbox) as served:
+            ai = openai.OpenAI(base_url=f"{served.url}/v1", api_key=served.key(), max_retries=0)
+            asking = thread.submit(ai.chat.completions.create, model="text", messages=HELLO)
+            until(client.list)
+        assert (asking.exception().status_code, asking.exception().code) == (503, "unavailable")
+    assert statuses(client) == {"queued": 1}
