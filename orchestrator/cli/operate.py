@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator.cli.output import AsJson, duration, print_json, print_table
-from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE
+from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, DEFAULT_METRICS_HOST
 
 Local = Annotated[
     list[str] | None,
@@ -43,17 +43,33 @@ def worker(
     ] = None,
     local: Local = None,
     drain: Annotated[bool, typer.Option("--drain", help="Exit when no job is left.")] = False,
+    metrics_port: Annotated[
+        int | None, typer.Option(help="Serve /metrics, /healthz and /readyz on this port.")
+    ] = None,
+    metrics_host: Annotated[
+        str, typer.Option(help="0.0.0.0 opens that port to other machines.")
+    ] = DEFAULT_METRICS_HOST,
     log_level: Annotated[Level, typer.Option(case_sensitive=False)] = Level.INFO,
 ) -> None:
     """Claim and run jobs until SIGTERM."""
+    from orchestrator import tracing
     from orchestrator.cli.logs import log_to_stderr
     from orchestrator.worker.worker import Worker
 
     log_to_stderr(logging.getLevelNamesMapping()[log_level.name], as_json=not sys.stderr.isatty())
+    tracing.export_if_asked("orchestrator-worker")
     # With hundreds of jobs in flight, the default of 700 has the collector walk them all the time.
     gc.freeze()
     gc.set_threshold(10_000, 3, 3)
-    worker = Worker(concurrency=concurrency, lease=lease, grace=grace, routes=route, local=local)
+    worker = Worker(
+        concurrency=concurrency,
+        lease=lease,
+        grace=grace,
+        routes=route,
+        local=local,
+        metrics_port=metrics_port,
+        metrics_host=metrics_host,
+    )
     worker.run(drain=drain)
 
 

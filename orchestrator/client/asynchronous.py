@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -151,4 +152,5 @@ class AsyncClient:
         # By process, because an executor that was used before a fork never runs anything after.
         if os.getpid() not in self._threads:
             self._threads[os.getpid()] = ThreadPoolExecutor(POOL_SIZE * 2, "orchestrator-client")
-        return await asyncio.get_running_loop().run_in_executor(self._threads[os.getpid()], work)
+        threads, context = self._threads[os.getpid()], copy_context()  # It holds the caller's span.
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, work)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
+from orchestrator import tracing
 from orchestrator.client.backend import Backend
 from orchestrator.db import erasure, jobs
 from orchestrator.db.query import Query
@@ -67,6 +68,7 @@ class Submission:
         self._inputs: dict[int, Inputs] = {}
         self._seen: dict[Path, ImageInfo] = {}
         self._uploads: list[str] = []
+        self._traceparent = tracing.current_traceparent()
         backend.verify()
         self._read(requests)
         if self._inputs and not dry_run:
@@ -132,6 +134,8 @@ class Submission:
 
     def _row(self, index: int, request: Mapping[str, Any]) -> dict[str, Any]:
         row = _plain_fields(request)
+        if self._traceparent:
+            row["traceparent"] = self._traceparent
         if request.get("inputs") or request.get("mask") is not None:
             from orchestrator.client.inputs import Inputs  # Loads libvips.
 

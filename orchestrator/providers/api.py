@@ -9,6 +9,7 @@ from urllib.parse import quote
 import httpx
 from pydantic_core import to_json
 
+from orchestrator import tracing
 from orchestrator.domain.failure import Code, Failure
 from orchestrator.domain.request import MAX_IMAGE_BYTES
 from orchestrator.providers.adapter import Adapter
@@ -155,6 +156,8 @@ class HttpAdapter(Adapter):
     def _request(self, method: str, url: httpx.URL, content: Content) -> httpx.Request:
         given = {**content.get("headers", {}), **self.entry.headers}
         headers = HEADERS | {name.lower(): value for name, value in given.items()}
+        if traceparent := tracing.of_attempt.get():
+            headers["traceparent"] = traceparent
         if self.secret and self.entry.auth_header:
             headers[self.entry.auth_header] = self.secret
         elif self.secret:

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 from orchestrator.client.asynchronous import AsyncClient
 from orchestrator.server import dashboard, errors, events, generations, monitoring, outputs
 from orchestrator.server.compat import chat, images, models
+from orchestrator.server.measuring import TELEMETRY
 
 
 def create_app(client: AsyncClient | None = None) -> FastAPI:
@@ -18,6 +19,7 @@ def create_app(client: AsyncClient | None = None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
+        telemetry=TELEMETRY,
     )
     app.state.client = client or AsyncClient()
     errors.install(app)

@@ -17,6 +17,7 @@ class Jobs:
     def __init__(self, services: Services, wake: Wake) -> None:
         self.runs: dict[Run, asyncio.Task[None]] = {}
         self.local_count = 0
+        self.observers = services.observers
         self.idle = asyncio.Event()
         self.idle.set()
         self._newest: dict[str, Run] = {}

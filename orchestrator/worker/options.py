@@ -9,6 +9,7 @@ from orchestrator.domain.errors import ConfigError
 
 DEFAULT_CONCURRENCY = 256
 DEFAULT_LEASE = 15.0
+DEFAULT_METRICS_HOST = "127.0.0.1"
 OTHER_DESCRIPTORS = 200
 
 
@@ -20,6 +21,8 @@ class Options:
     grace: float | None
     routes: list[str] | None
     local: Sequence[str] = ()
+    metrics_port: int | None = None
+    metrics_host: str = DEFAULT_METRICS_HOST
 
     def __post_init__(self) -> None:
         if self.concurrency is not None and not 1 <= self.concurrency <= 50_000:
@@ -28,6 +31,10 @@ class Options:
             raise ConfigError("the lease must be from 1 to 3,600 seconds")
         if self.grace is not None and not self.grace >= 0:
             raise ConfigError("the grace period cannot be negative")
+        if self.metrics_port is not None and not 0 <= self.metrics_port <= 65_535:
+            raise ConfigError("the metrics port must be from 0 to 65,535")
+        if not self.metrics_host:  # An unset variable must not open the port to everyone.
+            raise ConfigError("the metrics host is empty; 0.0.0.0 is every address")
 
     def allow_enough_sockets(self) -> None:
         """Running out of descriptors would look like an outage of every provider."""

@@ -18,6 +18,7 @@ from orchestrator.worker import outcome
 from orchestrator.worker.attempt_files import AttemptFiles
 from orchestrator.worker.hold import Hold
 from orchestrator.worker.interruption import Interrupted
+from orchestrator.worker.observer import OnEnd
 from orchestrator.worker.patience import log
 from orchestrator.worker.services import Services
 
@@ -48,26 +49,34 @@ class Run:
         self._began = time.monotonic() - (lease.polled.age if lease.polled else 0)
         self._latency_ms: int | None = None
         self._work: Work | None = None
+        self._on_end: list[OnEnd] = []
         self._lost = self._cancelled = False
         self.pool = provider.pool
         if self.pool:
             self.pool.expected.add(self._hold)
 
     async def run(self, batch: Requests) -> None:
+        ending, recorded = "abandoned", None
         try:
             recorded = await self._record(await self._attempt(batch))
         except LeftRunning:
+            ending = "handed_back"
             left = HandedBack(self.lease, self._hold.useless_key)
             if await self._services.writes.handed_back.write(left):
                 log.info("handed back", extra={"job_id": self.lease.id})
         except LeaseLost:
+            ending = "cancelled" if self._cancelled else "lease_lost"
             log.info("discarded: cancelled, or the lease was lost", extra={"job_id": self.lease.id})
             if self._hold.provider().entry.max_concurrency:
                 await self._services.writes.hung_up.write(self.lease.id)
         else:
+            ending = recorded.outcome
             log_settlement(self.lease, recorded)
             if recorded.status == "succeeded":
                 return
+        finally:
+            for on_end in self._on_end or self._tell_observers():
+                on_end(ending, recorded)
         # The database has said that this lease will never name them.
         await self._files.delete_outputs()
 
@@ -88,6 +97,10 @@ class Run:
     def interrupt(self) -> None:
         """Give up the call. A result that has already arrived is still stored."""
         self._hold.interruption.fire()
+
+    def _tell_observers(self) -> list[OnEnd]:
+        observers = self._services.observers
+        return [each.begin(self.lease, self._snapshot, self._work) for each in observers]
 
     async def _attempt(self, batch: Requests) -> Settlement:
         try:
@@ -134,6 +147,7 @@ class Run:
 
     async def _buy(self, batch: Requests) -> Answer:
         work = self._work = await self._load(batch)
+        self._on_end = self._tell_observers()
         member = self._snapshot.members[self.lease.member]
         submits = len(work.remote_jobs or ()) < len(parts.firsts(member, work.params.get("n", 1)))
         call = Call(

@@ -6,12 +6,19 @@ import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    closing,
+    nullcontext,
+    suppress,
+)
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvloop
 
+from orchestrator import tracing
 from orchestrator.db import fleet, jobs
 from orchestrator.db.pool import Pool
 from orchestrator.domain.errors import (
@@ -27,9 +34,12 @@ from orchestrator.settings import Settings
 from orchestrator.storage.location import open_store
 from orchestrator.worker import endings
 from orchestrator.worker.one_job import OneJob, claim_any
-from orchestrator.worker.options import DEFAULT_LEASE, Options
+from orchestrator.worker.options import DEFAULT_LEASE, DEFAULT_METRICS_HOST, Options
 from orchestrator.worker.patience import Trouble, log, wait_for
 from orchestrator.worker.runtime import Runtime
+
+if TYPE_CHECKING:
+    from orchestrator.worker.monitor import Monitor
 
 T = TypeVar("T")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -39,7 +49,8 @@ class Worker:
     """Claims and runs jobs. Without arguments, its settings come from the environment.
 
     `grace` is how many seconds a stop waits for calls in flight; None waits for all of them.
-    `local` names the local providers whose models it loads.
+    `local` names the local providers whose models it loads. With `metrics_port`, `run` serves
+    /metrics, /healthz and /readyz there.
     """
 
     def __init__(
@@ -53,10 +64,21 @@ class Worker:
         grace: float | None = None,
         routes: Sequence[str] | None = None,
         local: Sequence[str] | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str = DEFAULT_METRICS_HOST,
     ) -> None:
-        self._options = Options(concurrency, lease, grace, _names(routes) or None, _names(local))
+        self._options = Options(
+            concurrency,
+            lease,
+            grace,
+            _names(routes) or None,
+            _names(local),
+            metrics_port,
+            metrics_host,
+        )
         self._settings = Settings.load(database_url, storage_url, home)
         self._stops = 0
+        self._has_started = False
         self._on_stop: Callable[[], object] | None = None
 
     def run(self, *, drain: bool = False) -> None:
@@ -83,7 +105,10 @@ class Worker:
 
     async def run_async(self, *, drain: bool = False) -> None:
         since = time.monotonic()
-        async with self._running(visible=True, patient=not drain) as runtime:
+        async with (
+            self._monitor() as monitor,
+            self._running(visible=True, patient=not drain, monitor=monitor) as runtime,
+        ):
 
             async def step() -> float | None:
                 runtime.wake.before_claim()
@@ -127,13 +152,29 @@ class Worker:
             if pause:
                 await wait_for(runtime.wake, pause)
 
+    def _monitor(self) -> AbstractAsyncContextManager["Monitor | None"]:
+        host, port = self._options.metrics_host, self._options.metrics_port
+        if port is None:
+            return nullcontext()
+        from orchestrator.worker.monitor import Monitor
+
+        return Monitor(host, port, self._settings, lambda: self._has_started and not self._stops)
+
     @asynccontextmanager
-    async def _running(self, *, visible: bool, patient: bool) -> AsyncIterator[Runtime]:
+    async def _running(
+        self, *, visible: bool, patient: bool, monitor: "Monitor | None" = None
+    ) -> AsyncIterator[Runtime]:
         """A patient worker waits for the database and the store. Another raises at once."""
         self._options.allow_enough_sockets()
         conninfo = await asyncio.to_thread(self._settings.start_database)
         store = await asyncio.to_thread(open_store, self._settings.storage_url)
         runtime = Runtime(conninfo, store, self._options, for_one_job=not visible)
+        if monitor:
+            monitor.watch(runtime)
+        if tracing.has_provider():
+            from orchestrator.worker.spans import Spans
+
+            runtime.jobs.observers.append(Spans())
 
         def on_stop() -> None:
             runtime.begin_stop()
@@ -145,6 +186,7 @@ class Worker:
             prepare = partial(self._prepare, runtime, conninfo, visible)
             await (self._repeat(runtime, prepare) if patient else prepare())
             runtime.start_duties()
+            self._has_started = True
             try:
                 yield runtime
             except Stalled:
@@ -152,6 +194,7 @@ class Worker:
                 raise
             await runtime.finish_jobs()
         finally:
+            self._has_started = False
             await runtime.close()
             self._stops, self._on_stop = 0, None
 
