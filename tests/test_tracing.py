@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from orchestrator import AsyncClient
 from orchestrator.testing import Reply
-from tests.support.monitored import before_the_command, url_of, without_packages
+from tests.support.monitored import url_of, without_packages
 from tests.support.processes import until
 from tests.support.samples import picture, routes
 from tests.support.served import Served
@@ -79,11 +79,6 @@ def stored(sql):
 def test_a_trace_goes_from_an_http_caller_to_the_provider(
     sandbox, client, cli, collector, monkeypatch
 ):
-    before_the_command(
-        monkeypatch,
-        "import sys, orchestrator.tracing as t\n"
-        "if 'serve' in sys.argv: t.export_if_asked('orchestrator-serve')",
-    )
     sandbox.apply(routes("a", "b, tier = 1", kind="image", b='api_key_env = "B_KEY"'))
     a, b = map(sandbox.simulator.provider, "ab")
     a.always(Reply.error(401, message="private words"))

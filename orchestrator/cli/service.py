@@ -34,11 +34,13 @@ def serve(
 ) -> None:
     """Serve the HTTP API and the dashboard until SIGTERM."""
     need_server_extra()
+    from orchestrator import tracing
     from orchestrator.cli.logs import log_to_stderr
     from orchestrator.server import create_app
     from orchestrator.server.serving import Service
 
     log_to_stderr(logging.INFO, as_json=not sys.stderr.isatty())
+    tracing.export_if_asked("orchestrator-serve")
     Service(create_app(), host, port).run()
 
 

@@ -36,6 +36,8 @@ class Service:
             timeout_graceful_shutdown=GRACE,
         )
         self._server = uvicorn.Server(config)
+        if not host:  # An unset variable must not open the port to everyone.
+            raise ConfigError("the host is empty; 0.0.0.0 is every address")
         is_v6 = ":" in host
         try:
             family = socket.AF_INET6 if is_v6 else socket.AF_INET

@@ -87,7 +87,7 @@ class Metrics:
     def _count_batches(self, provider: str, pool: Pool) -> None:
         """Slots come and go with their own counts, and a counter must only grow."""
         before = self._counted.get(provider, {})
-        now = {slot: (slot._batches_run, slot._served) for slot in (*before, *pool.crew.slots)}
+        now = {slot: (slot.batches_run, slot.served) for slot in (*before, *pool.crew.slots)}
         for index, counter in enumerate((self._batches, self._requests)):
             growth = sum(now[slot][index] - before.get(slot, (0, 0))[index] for slot in now)
             counter.labels(provider).inc(growth)

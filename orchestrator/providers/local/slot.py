@@ -60,7 +60,7 @@ class Slot:
         # Where more is known than its exit code.
         self._cause_of_end: Failure | None = None
         self._error: str | None = None
-        self._faults = self._served = self._batches_run = 0
+        self._faults = self.served = self.batches_run = 0
         self._tasks: dict[int, Task] = {}
         self.life = asyncio.create_task(self._live())
 
@@ -136,8 +136,8 @@ class Slot:
             "pid": self._process and self._process.pid,
             "device": self.device.name,
             "state": busy if self.phase == "ready" else self.phase,
-            "served": self._served,
-            "mean_batch": round(self._served / self._batches_run, 1) if self._served else None,
+            "served": self.served,
+            "mean_batch": round(self.served / self.batches_run, 1) if self.served else None,
             "queue_depth": self.ahead + len(self._backlog.tasks),
             "error": self._error or (trouble and self._scrubber.one_line(trouble)),
         }
@@ -224,8 +224,8 @@ class Slot:
         if isinstance(message, wire.Done):
             self._on_change()
             self._faults = 0
-            self._served += len(batch)
-            self._batches_run += 1
+            self.served += len(batch)
+            self.batches_run += 1
             self._backlog.done(batch, message.results)
         else:
             self._log_traceback(message, batch=len(batch))
