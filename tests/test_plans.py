@@ -6,12 +6,12 @@ from uuid import uuid4
 import psycopg
 import pytest
 
-from orchestrator.db import accounts, erasure, jobs, leases, upkeep
+from orchestrator.db import accounts, erasure, jobs, leases, upkeep, webhooks
 from orchestrator.db.query import Query, dump, first
 from tests.support.by_hand import PERIOD, success
 from tests.support.samples import owner_entry, routes
 
-LARGE = ("generations", "calls", "queue", "lines", "ledger", "owner_limits")
+LARGE = ("generations", "calls", "queue", "lines", "ledger", "owner_limits", "deliveries")
 # Rows and pages, since an index that is read from end to end may give no row.
 READ = """
     SELECT sum(pg_stat_get_xact_tuples_returned(c.oid) + pg_stat_get_xact_blocks_fetched(c.oid))
@@ -37,6 +37,23 @@ class Session:
         claim = leases.Claim("w", str(uuid4()), PERIOD, 1, self._offers, only_job, False)
         return self.run(name, leases.claim(claim)).leases
 
+    def deliver(self):
+        entry = self.run("webhooks", webhooks.entries())["app"]
+
+        def exchange(name, results, token, most):
+            return self.run(name, webhooks.exchange("app", entry, results, token, most)).jobs
+
+        token = str(uuid4())
+        one, other = exchange("take deliveries", [], token, 2)
+        down = [webhooks.Result(one, token, "failed", "refused", unreachable=True)]
+        self._connection.execute("UPDATE orchestrator.webhooks SET failures = 9")
+        assert exchange("go down", down, token, 2) == []
+        self._connection.execute("UPDATE orchestrator.webhooks SET probe_at = now()")
+        [probe] = exchange("probe", [], token, 2)
+        self.run("tidy deliveries", webhooks.tidy())
+        done = [webhooks.Result(job, token, "delivered") for job in (other, probe)]
+        exchange("recover", done, token, 0)
+
     def live_a_little(self):
         owner = str(uuid4())
         self.run("set limits", accounts.set_limits(owner, {"max_queued": 5}))
@@ -50,6 +67,7 @@ class Session:
         self.run("cancel running", jobs.cancel(second, None))
         self.run("cancel queued", jobs.cancel(third, None))
         assert self.claim("claim with nothing left") == []
+        self.deliver()
         self.run("limits", accounts.limits(owner))
         self.run("lanes", upkeep.queued_lanes())
         self.run("depth", Query("SELECT queued FROM orchestrator.queue_depth", first))
@@ -61,6 +79,7 @@ class Session:
 @pytest.mark.parametrize("statistics", ["none", "of empty tables"])
 def test_no_statement_reads_more_as_the_tables_grow(sandbox, client, by_hand, sql, statistics):
     limits = owner_entry(max_running=1, daily_budget=9)
+    limits += "[webhooks.app]\nurl = '{simulator}/hook'\nsecret_env = 'HOOK_SECRET'"
     sandbox.apply(routes("a, cost = 1", route="retention = '9d'\nmax_queued = 99999", extra=limits))
     for table in LARGE:
         sql(f"ALTER TABLE orchestrator.{table} SET (autovacuum_enabled = off)")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import accounts, actions, enqueue, jobs, operate, service, setup
+from orchestrator.cli import accounts, actions, enqueue, jobs, operate, service, setup, webhooks
 from orchestrator.cli.output import say
 from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
 
@@ -21,7 +21,14 @@ app = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Set up": [setup.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
     "Run": [enqueue.generate, enqueue.enqueue, operate.worker, service.serve],
-    "Look": [jobs.show, jobs.list_, jobs.download, operate.status, accounts.usage],
+    "Look": [
+        jobs.show,
+        jobs.list_,
+        jobs.download,
+        operate.status,
+        accounts.usage,
+        webhooks.webhooks,
+    ],
     "Act": [
         *(actions.cancel, actions.retry, actions.erase, accounts.limits),
         *(actions.disable, actions.enable, actions.reset),

@@ -1,10 +1,12 @@
-"""Setting up: migrating, and loading a routes file."""
+"""Setting up: migrating, loading a routes file, and retrying a webhook."""
 
 from pathlib import Path
 
+import httpx
+
 from orchestrator.client.backend import Backend
-from orchestrator.db import fleet, schema
-from orchestrator.domain.errors import ConfigError
+from orchestrator.db import fleet, schema, webhooks
+from orchestrator.domain.errors import ConfigError, NotFound, unknown_name
 from orchestrator.providers.kinds import KINDS
 from orchestrator.routing import routes_file
 from orchestrator.routing.changes import describe_changes
@@ -44,13 +46,27 @@ def parse_routes(text: str, folder: Path) -> routes_file.Config:
         if entry.api_key_file and not entry.api_key_file.startswith("~"):
             key_file = str(folder.absolute() / entry.api_key_file)
             config.providers[name] = entry.model_copy(update={"api_key_file": key_file})
+    for name, webhook in config.webhooks.items():
+        try:
+            httpx.URL(webhook.url)
+        except httpx.InvalidURL as error:
+            raise ConfigError(f"webhooks.{name}: url: {error}") from None
     return config
 
 
 def apply(backend: Backend, config: routes_file.Config, *, dry_run: bool = False) -> list[str]:
-    """Replace the providers, routes and owner limits. Returns a line for each change or warning."""
+    """Replace all that a routes file sets. Returns a line for each change or warning."""
     new = config.as_json()
     result = backend.run(fleet.apply_config(new, dry_run=dry_run))
     if result["problem"]:
         raise ConfigError(result["problem"])
     return describe_changes(result["old"], new) + [f"! {line}" for line in result["warnings"]]
+
+
+def retry_webhook(backend: Backend, name: str) -> int:
+    """Make its given-up and waiting deliveries due now. Says how many there are."""
+    known = backend.run(webhooks.entries())
+    count = backend.run(webhooks.retry(name)) if name in known else None
+    if count is None:
+        raise NotFound(unknown_name("webhook", name, known))
+    return count

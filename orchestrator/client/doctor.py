@@ -1,6 +1,7 @@
 """What `doctor` checks."""
 
 import asyncio
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -8,12 +9,13 @@ from typing import Literal
 from orchestrator.client.backend import Backend
 from orchestrator.client.reports import workers_and_processes
 from orchestrator.db import fleet as fleet_queries
-from orchestrator.db import reports
+from orchestrator.db import reports, webhooks
 from orchestrator.db.binaries import OLDEST_MAJOR
 from orchestrator.domain.errors import ConfigError, OrchestratorError, StorageError
 from orchestrator.providers import Failure, Unchecked, secrets
 from orchestrator.providers.http import Http
 from orchestrator.providers.provider import Provider
+from orchestrator.routing import signing
 from orchestrator.routing.fleet import LOCAL, Fleet, unserved
 from orchestrator.routing.snapshot import Member
 from orchestrator.settings import Settings
@@ -42,6 +44,7 @@ def diagnose() -> Iterator[Finding]:
         ("schema", _schema),
         ("store", _store),
         ("routes", _routes),
+        ("webhooks", _webhooks),
     ]
     for name, check in checks:
         try:
@@ -109,6 +112,28 @@ def _routes(backend: Backend) -> Iterator[Finding]:
         yield Finding("workers", "ok", f"{len(workers)} running")
     else:
         yield Finding("workers", "warning", "none is running; start one with `orchestrator worker`")
+
+
+def _webhooks(backend: Backend) -> Iterator[Finding]:
+    for state in backend.run(webhooks.states()):
+        troubles = "; ".join(_webhook_troubles(state))
+        detail = troubles or f"{state.pending:,} pending"
+        yield Finding(f"webhook {state.name}", "warning" if troubles else "ok", detail)
+
+
+def _webhook_troubles(state: webhooks.State) -> Iterator[str]:
+    if state.failing:
+        yield f"it is failing ({state.last_error}), with {state.pending:,} pending"
+    if state.given_up:
+        yield f"{state.given_up:,} given up; see `orchestrator webhooks --retry {state.name}`"
+    if state.served:
+        return
+    if state.pending:
+        yield f"{state.pending:,} pending, and no running worker has a secret in {state.secret_env}"
+    try:
+        signing.read_keys(state.secret_env, os.environ)
+    except ConfigError as problem:
+        yield f"here, {problem}"
 
 
 async def _providers(fleet: Fleet, members: list[Member]) -> list[Finding]:

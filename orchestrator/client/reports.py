@@ -5,6 +5,7 @@ from typing import Any
 from orchestrator.client.backend import Backend
 from orchestrator.db import fleet as fleet_queries
 from orchestrator.db import reports
+from orchestrator.db import webhooks as webhook_queries
 from orchestrator.routing.fleet import Fleet, Outage
 from orchestrator.routing.snapshot import Member
 from orchestrator.routing.waiting import why_busy, why_down
@@ -26,7 +27,12 @@ def status(backend: Backend) -> dict[str, list[Any]]:
         "budgets": [budget.model_dump(mode="json") for budget in budgets.values()],
         "workers": workers,
         "processes": processes,
+        "webhooks": webhooks(backend),
     }
+
+
+def webhooks(backend: Backend) -> list[dict[str, Any]]:
+    return [state.model_dump(mode="json") for state in backend.run(webhook_queries.states())]
 
 
 def workers_and_processes(backend: Backend) -> tuple[list[Any], list[Any]]:

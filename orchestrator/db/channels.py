@@ -8,6 +8,8 @@ CANCEL = "orchestrator_cancel"  # The id of a running job that was cancelled.
 UNWANTED = "orchestrator_unwanted"  # A remote job is to be cancelled.
 WATCH = "orchestrator_watch"  # The id of a job whose events someone wants from their start.
 FINISHED = "orchestrator_finished"  # Ids, separated by spaces.
+WEBHOOKS = "orchestrator_webhooks"  # A webhook changed, or is to be tried again.
+DELIVERY = "orchestrator_delivery"  # The name of a webhook that has something new to send.
 
 
 def listen(*channels: str) -> Query[None]:

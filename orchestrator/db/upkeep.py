@@ -89,5 +89,6 @@ def count_minutes() -> Query[None]:
 
 
 def vacuum() -> Query[None]:
-    tables = ", ".join(f"orchestrator.{name}" for name in ("queue", "leases", "lines", "depths"))
+    names = ("queue", "leases", "lines", "depths", "deliveries")
+    tables = ", ".join(f"orchestrator.{name}" for name in names)
     return Query(f"VACUUM (SKIP_LOCKED) {tables}", nothing)

@@ -60,6 +60,9 @@ def _summary(entry: Mapping[str, Any]) -> str:
         parts.insert(0, _names(entry["members"]))
     elif "base_url" in entry:
         parts.insert(0, f"{entry['kind']} at {entry['base_url']}")
+    elif "url" in entry:
+        routes = ", ".join(entry["routes"] or ["every route"])
+        parts.insert(0, f"{', '.join(entry['events'])} on {routes} to {entry['url']}")
     return f": {', '.join(parts)}" if parts else ""
 
 

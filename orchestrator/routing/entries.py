@@ -1,7 +1,8 @@
 """The tables of a routes file. Each provider kind extends `ProviderEntry` and `MemberEntry`."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -19,8 +20,10 @@ from orchestrator.domain.generation import MediaKind, Money
 from orchestrator.domain.request import MAX_INPUTS, MAX_LIMIT, MONEY_PLACES
 from orchestrator.domain.times import read_span
 from orchestrator.routing.abilities import Abilities
+from orchestrator.routing.signing import PREFIX
 
 _LOOKS_LIKE_A_KEY = re.compile(r"(?=.*[a-z])(?=.*\d)[\w-]{20,}")
+CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|^sig$", re.IGNORECASE)
 # These carry the request itself, or change the shape of the answer.
 RESERVED_FIELDS = frozenset({"model", "prompt", "messages", "stream", "image", "mask"})
 
@@ -53,6 +56,23 @@ def _host_and_port(value: str) -> str:
     return value.lower()
 
 
+def check_url(url: str, if_credentials: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # Its own text quotes the port, which may be a part of a password.
+        raise ValueError("its host or port is not valid") from None
+    if "@" in parts.netloc or any(map(CREDENTIAL.search, parse_qs(parts.query))):
+        raise ValueError(if_credentials)
+    if not valid or re.search(r"[\s#]", url):
+        raise ValueError("expected a URL that starts with https:// or http://")
+
+
+def _is_a_variable(name: str) -> bool:
+    return name.isidentifier() and not _LOOKS_LIKE_A_KEY.fullmatch(name)
+
+
+Ending = Literal["succeeded", "failed", "cancelled"]
 Seconds = Annotated[float, BeforeValidator(_to_seconds), Field(ge=0, le=365 * 86400)]
 Period = Annotated[Seconds, Field(gt=0)]
 Retention = Annotated[float, BeforeValidator(_with_a_clear_unit), Field(gt=0)]
@@ -81,7 +101,7 @@ class ProviderEntry(Entry):
     @field_validator("api_key_env")
     @classmethod
     def _names_a_variable(cls, name: str | None) -> str | None:
-        if name is not None and (_LOOKS_LIKE_A_KEY.fullmatch(name) or not name.isidentifier()):
+        if name is not None and not _is_a_variable(name):
             raise ValueError("expected the name of an environment variable, never the key itself")
         return name
 
@@ -169,3 +189,27 @@ class OwnerEntry(Entry):
     max_running: Allowance | None = None
     max_queued: Allowance | None = None
     daily_budget: Dollars | None = None
+
+
+class WebhookEntry(Entry):
+    url: str
+    secret_env: str
+    events: list[Ending] = Field(default=list(get_args(Ending)), min_length=1)
+    routes: list[str] | None = Field(default=None, min_length=1)
+    # A delivery's lease lasts a little longer, and is not renewed.
+    timeout: Annotated[Period, Field(le=60)] = 15
+
+    @field_validator("url")
+    @classmethod
+    def _plain_http_url(cls, url: str) -> str:
+        check_url(url, "must hold no credentials; the receiver checks the signature instead")
+        return url
+
+    @field_validator("secret_env")
+    @classmethod
+    def _names_a_variable(cls, name: str) -> str:
+        if name.startswith(PREFIX) or not _is_a_variable(name):
+            raise ValueError(
+                "expected the name of an environment variable, never the secret itself"
+            )
+        return name

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,14 @@ from pydantic import Field, ValidationError
 from orchestrator.domain.errors import ConfigError, unknown_name
 from orchestrator.domain.request import MAX_OWNER_LENGTH
 from orchestrator.routing.abilities import Abilities
-from orchestrator.routing.entries import Entry, MemberEntry, OwnerEntry, ProviderEntry, RouteEntry
+from orchestrator.routing.entries import (
+    Entry,
+    MemberEntry,
+    OwnerEntry,
+    ProviderEntry,
+    RouteEntry,
+    WebhookEntry,
+)
 from orchestrator.routing.members import to_member, unclaimed_params
 from orchestrator.routing.snapshot import Snapshot
 
@@ -26,6 +33,7 @@ class Config:
     providers: dict[str, ProviderEntry]
     routes: dict[str, Snapshot]
     owners: dict[str, OwnerEntry]
+    webhooks: dict[str, WebhookEntry]
 
     def as_json(self) -> dict[str, dict[str, Any]]:
         return {
@@ -38,6 +46,7 @@ class _File(Entry):
     providers: dict[str, dict[str, Any]] = Field(default={})
     routes: dict[str, dict[str, Any]] = Field(default={})
     owners: dict[str, dict[str, Any]] = Field(default={})
+    webhooks: dict[str, dict[str, Any]] = Field(default={})
 
 
 def parse(text: str, kinds: Kinds, folder: Path) -> Config:
@@ -49,7 +58,7 @@ def parse(text: str, kinds: Kinds, folder: Path) -> Config:
     if not file.routes:
         # Applying it would remove every provider, and fail every queued job.
         raise ConfigError("no routes are defined: add a table such as [routes.image]")
-    for name in (*file.providers, *file.routes):
+    for name in (*file.providers, *file.routes, *file.webhooks):
         if not re.fullmatch(r"[\w.-]{1,100}", name):
             raise ConfigError(f"the name {name!r} may hold only letters, digits, '_', '-' and '.'")
     if any(not 1 <= len(name) <= MAX_OWNER_LENGTH for name in file.owners):
@@ -62,7 +71,16 @@ def parse(text: str, kinds: Kinds, folder: Path) -> Config:
             for name, table in file.routes.items()
         },
         {name: _read(OwnerEntry, table, f"owners.{name}") for name, table in file.owners.items()},
+        {name: _webhook(name, table, file.routes) for name, table in file.webhooks.items()},
     )
+
+
+def _webhook(name: str, table: dict[str, Any], routes: Collection[str]) -> WebhookEntry:
+    entry = _read(WebhookEntry, table, f"webhooks.{name}")
+    for route in entry.routes or ():
+        if route not in routes:
+            raise ConfigError(f"webhooks.{name}: {unknown_name('route', route, routes)}")
+    return entry
 
 
 def _provider(name: str, table: dict[str, Any], kinds: Kinds) -> ProviderEntry:

@@ -4,9 +4,10 @@ import asyncio
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from orchestrator.db import channels
 from orchestrator.db.link import Link
@@ -24,6 +25,7 @@ from orchestrator.worker.publisher import Publisher
 from orchestrator.worker.services import Services
 from orchestrator.worker.upkeep.cancel import Cancel
 from orchestrator.worker.upkeep.check_in import CheckIn
+from orchestrator.worker.upkeep.deliver import Deliver
 from orchestrator.worker.upkeep.expire import Expire
 from orchestrator.worker.upkeep.listen import Listen
 from orchestrator.worker.upkeep.reclaim import Reclaim
@@ -35,6 +37,10 @@ from orchestrator.worker.wake import Wake
 
 # After the grace period, the time left for results that have arrived to be written.
 LAST_WRITES = 5.0
+# The time that a worker which is leaving gives to the webhook deliveries that are due.
+LAST_DELIVERIES = 10.0
+# Less after a single job, since its caller is waiting for the result.
+LAST_DELIVERIES_OF_ONE_JOB = 3.0
 
 
 class Runtime:
@@ -42,6 +48,7 @@ class Runtime:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self.wake = Wake()
         self._grace = options.grace
+        self._time_to_deliver = LAST_DELIVERIES_OF_ONE_JOB if for_one_job else LAST_DELIVERIES
         self._out_of_time = asyncio.Event()
         self._grace_timer: asyncio.TimerHandle | None = None
         self._http = Http()
@@ -78,19 +85,26 @@ class Runtime:
         self.reclaim = Reclaim(self.watch, self.view, self.jobs, writes, options)
         self.sweep = Sweep(chores, self.objects)
         self._cancel = Cancel(self.watch, self.view)
+        self._deliver = Deliver(chores, self._http)
         signals = {
             channels.WORK: self.wake,
             channels.FLEET: outdated,
             channels.UNWANTED: self._cancel.announced,
+            channels.WEBHOOKS: self._deliver.changed,
         }
-        by_job = {channels.CANCEL: self.jobs.cancel, channels.WATCH: self.jobs.replay}
+        by_payload: dict[str, Callable[[str], None]] = {
+            channels.CANCEL: self.jobs.cancel,
+            channels.WATCH: self.jobs.replay,
+            channels.DELIVERY: self._deliver.announce,
+        }
         self._steps: dict[str, Callable[[], Awaitable[None]]] = {
             each.activity: each.write_next for each in writes.all
         } | {
             "publishing events": publisher.step,
             "cancelling remote jobs": self._cancel.step,
+            "following webhooks": self._deliver.step,
             "renewing leases": Renew(renewals, self.jobs, options.lease).step,
-            "listening": Listen(notifications, signals, by_job).step,
+            "listening": Listen(notifications, signals, by_payload).step,
             "checking in": self.check_in.step,
             "reclaiming leases": self.reclaim.step,
             "expiring jobs": Expire(chores, self.view).step,
@@ -117,12 +131,16 @@ class Runtime:
 
     async def finish_jobs(self) -> None:
         """Wait for the jobs in flight, until the grace period ends."""
-        leaving = asyncio.create_task(self._leave())
-        out_of_time = asyncio.create_task(self._out_of_time.wait())
+        await self._within_grace(self._leave())
+
+    async def _within_grace(
+        self, work: Coroutine[Any, Any, None], limit: float | None = None
+    ) -> None:
+        tasks = [asyncio.create_task(work), asyncio.create_task(self._out_of_time.wait())]
         try:
-            await asyncio.wait([leaving, out_of_time], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await _cancel([leaving, out_of_time])
+            await _cancel(tasks)
 
     async def _leave(self) -> None:
         for last_step in (self.claimer.resolve_unanswered, self.check_in.check_out):
@@ -137,18 +155,21 @@ class Runtime:
             await self.jobs.idle.wait()
 
     async def close(self) -> None:
-        if self._grace_timer:
-            self._grace_timer.cancel()
         for run in self.jobs.runs:
             run.interrupt()
         await wait_for(self.jobs.idle, LAST_WRITES)
         # An interrupted `generate` has cancelled its job, and leaves no other worker to say so.
         last_cancels = asyncio.create_task(self._cancel.finish())
-        await asyncio.wait([last_cancels], timeout=LAST_WRITES)
+        if self._duties and not self._out_of_time.is_set():
+            await self._within_grace(self._deliver.finish(), self._time_to_deliver)
+        if self._grace_timer:
+            self._grace_timer.cancel()
+        hand_back = asyncio.create_task(self._deliver.hand_back())
+        await asyncio.wait([last_cancels, hand_back], timeout=LAST_WRITES)
         for link in self._links:
             link.hang_up()
-        await _cancel([*self.jobs.tasks(), *self._duties, last_cancels])
-        await _cancel(list(self._cancel.under_way.values()))
+        await _cancel([*self.jobs.tasks(), *self._duties, last_cancels, hand_back])
+        await _cancel([*self._cancel.under_way.values(), *self._deliver.tasks()])
         await self.models.close()
         for link in self._links:
             await link.close()

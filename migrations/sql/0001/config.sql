@@ -5,6 +5,7 @@ RETURN jsonb_build_object(
     'providers', (SELECT coalesce(jsonb_object_agg(name, config), '{}') FROM providers),
     'routes', (SELECT coalesce(jsonb_object_agg(r.name, s.spec), '{}')
                FROM routes r JOIN snapshots s ON s.id = r.snapshot_id),
+    'webhooks', (SELECT coalesce(jsonb_object_agg(name, config), '{}') FROM webhooks),
     'owners', (SELECT coalesce(jsonb_object_agg(owner, jsonb_build_object(
                    'max_running', nullif(max_running, 'Infinity'),
                    'max_queued', nullif(max_queued, 'Infinity'),
@@ -23,13 +24,18 @@ BEGIN
         SELECT format('routes.%s: its retention erases %s of its finished jobs at once', name, past)
         FROM jsonb_each(new -> 'routes') entry (name, spec), LATERAL (
             SELECT count(*) AS past FROM generations WHERE route = name COLLATE "C"
+               AND NOT awaits_delivery(id)
                AND finished_at < now() - make_interval(secs => (spec ->> 'retention')::float8)) expiring
         WHERE spec -> 'retention' IS DISTINCT FROM old -> 'routes' -> name -> 'retention' AND past > 0
         UNION ALL
         SELECT format('owners.%s: what `orchestrator limits` or set_limits has set still wins', key)
         FROM jsonb_each(new -> 'owners')
         WHERE value IS DISTINCT FROM old -> 'owners' -> key
-          AND EXISTS (SELECT FROM owner_limits WHERE owner = key COLLATE "C" AND NOT from_file));
+          AND EXISTS (SELECT FROM owner_limits WHERE owner = key COLLATE "C" AND NOT from_file)
+        UNION ALL
+        SELECT format('webhooks.%s: removing it drops %s of its deliveries, unsent', name, unsent)
+        FROM webhooks, LATERAL (SELECT count(*) AS unsent FROM deliveries WHERE webhook = name) backlog
+        WHERE NOT new -> 'webhooks' ? name AND unsent > 0);
 END $$;
 
 -- Replaces the configuration. Returns the `old` one and `warnings`, or the `problem` that stopped it.
@@ -47,6 +53,8 @@ BEGIN
     IF dry_run OR problem IS NOT NULL THEN
         RETURN answer;
     END IF;
+    -- First, since dropping a backlog takes time, and from here on settle() may have to wait.
+    PERFORM apply_webhooks(new -> 'webhooks');
     -- In the order that settle() takes them, or the two could deadlock.
     PERFORM FROM circuits ORDER BY provider, model, key_id FOR UPDATE;
 
@@ -80,7 +88,7 @@ BEGIN
            coalesce(value ->> 'daily_budget', 'Infinity')::numeric
     FROM jsonb_each(new -> 'owners');
 
-    IF old - 'routes' <> new - 'routes' THEN
+    IF old - 'routes' - 'webhooks' <> new - 'routes' - 'webhooks' THEN
         PERFORM look_again_at_all();
     END IF;
     PERFORM pg_notify('orchestrator_fleet', '');

@@ -29,14 +29,17 @@ DROP FUNCTION
     this_database, add_litter, abandon_uploads, upload_lock, keep_upload, begin_uploads,
     judge_upload, erase_jobs, erase_owner, erase_expired, take_litter, litter_swept,
     jobs_ahead, holdup, place_of, place_in_line, lanes_left,
+    add_deliveries, awaits_delivery, out_of_tries_before, is_served, jittered_back_off,
+    webhook_mended, record_delivery, record_deliveries, choose_probe, exchange_deliveries,
+    retry_deliveries, drop_deliveries, apply_webhooks, tidy_deliveries,
     current_config, look_again_at_all, apply_warnings, apply_config, set_limits, describe_limits,
     lane_depths, describe,
     await_answer, answered, give_up_on,
     count_minutes;
 
-DROP TYPE purse, tariff, request, choice, seats, turn, opening, submission, settlement;
+DROP TYPE purse, tariff, request, choice, seats, turn, opening, submission, settlement, delivery_result;
 
 DROP TABLE
     installation, providers, snapshots, routes, owner_limits, generations, calls, queue, lines,
     depths, leases, unwanted, hangups, ledger, uploads, litter, watchers, waiters, turns,
-    call_counts, circuits, workers, api_keys, logins, unanswered, minutes;
+    call_counts, circuits, workers, api_keys, logins, unanswered, minutes, webhooks, deliveries;

@@ -86,6 +86,7 @@ BEGIN
     )
     SELECT coalesce(array_agg(id), '{}') INTO erased FROM gone;
     DELETE FROM calls WHERE generation_id = ANY (erased);
+    DELETE FROM deliveries WHERE generation_id = ANY (erased);
     DELETE FROM watchers WHERE generation_id = ANY (erased);
     DELETE FROM waiters WHERE generation_id = ANY (erased);
     -- A provider's error may quote the prompt. In the order that settle() locks them.
@@ -112,18 +113,40 @@ BEGIN
     RETURN to_json(erase_jobs(ids));
 END $$;
 
--- Erases a batch of the jobs that have outlived their route's retention, as it is set now.
+-- Erases a batch of the jobs that have outlived their route's retention, as it is set now. Those
+-- that a webhook awaits stay, and may be very many, so each call goes on from where the last ended.
 CREATE FUNCTION erase_expired() RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
-    ids uuid[] := ARRAY(
-        SELECT old.id FROM routes r, LATERAL (SELECT spec FROM snapshots WHERE id = r.snapshot_id) s,
-        LATERAL (SELECT id FROM generations
-                 WHERE route = r.name
-                   AND finished_at < now() - make_interval(secs => (s.spec ->> 'retention')::float8)
-                 ORDER BY finished_at LIMIT 500 FOR UPDATE SKIP LOCKED) old
-        WHERE s.spec ->> 'retention' IS NOT NULL);
+    page record;
+    free uuid[];
+    ids uuid[] := '{}';
+    places jsonb := '{}';
+    erased integer;
 BEGIN
-    RETURN CASE WHEN ids = '{}' THEN 0 ELSE erase_jobs(ids) END;
+    FOR page IN
+        SELECT r.name, r.swept_to, old.*
+        FROM routes r, LATERAL (SELECT spec FROM snapshots WHERE id = r.snapshot_id) s, LATERAL (
+            SELECT array_agg(id) AS jobs, count(*) = 500 AS is_full, max(finished_at) AS last FROM (
+                SELECT id, finished_at FROM generations
+                WHERE route = r.name AND finished_at > coalesce(r.swept_to, '-infinity')
+                  AND finished_at < now() - make_interval(secs => (s.spec ->> 'retention')::float8)
+                ORDER BY finished_at LIMIT 500) oldest) old
+        WHERE s.spec ->> 'retention' IS NOT NULL
+    LOOP
+        free := ARRAY(SELECT id FROM generations WHERE id = ANY (page.jobs) AND NOT awaits_delivery(id)
+                      FOR UPDATE SKIP LOCKED);
+        ids := ids || free;
+        IF page.is_full AND cardinality(free) < cardinality(page.jobs) THEN
+            places := places || jsonb_build_object(page.name, page.last);
+        ELSIF NOT page.is_full AND page.swept_to IS NOT NULL THEN
+            places := places || jsonb_build_object(page.name, NULL);
+        END IF;
+    END LOOP;
+    erased := CASE WHEN ids = '{}' THEN 0 ELSE erase_jobs(ids) END;
+    -- Last, and without waiting, or this could deadlock with apply_config().
+    UPDATE routes SET swept_to = (places ->> name)::timestamptz
+    WHERE name = ANY (ARRAY(SELECT name FROM routes WHERE places ? name FOR UPDATE SKIP LOCKED));
+    RETURN erased;
 END $$;
 
 -- The folders to empty now. Each is due again in a minute, in case that fails.

@@ -25,6 +25,7 @@ CREATE FUNCTION announce_finished(ids uuid[]) RETURNS void LANGUAGE plpgsql AS $
 DECLARE
     waiter record;
 BEGIN
+    PERFORM add_deliveries(ids);
     -- A payload holds less than 8,000 bytes.
     FOR waiter IN DELETE FROM waiters WHERE generation_id = ANY (ids)
                   RETURNING channel, describe(generation_id)::text AS job

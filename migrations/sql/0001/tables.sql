@@ -20,7 +20,8 @@ CREATE TABLE snapshots (
 
 CREATE TABLE routes (
     name text COLLATE "C" PRIMARY KEY,
-    snapshot_id integer NOT NULL REFERENCES snapshots
+    snapshot_id integer NOT NULL REFERENCES snapshots,
+    swept_to timestamptz
 );
 
 CREATE TABLE owner_limits (
@@ -305,13 +306,39 @@ CREATE TABLE minutes (
     PRIMARY KEY (route, minute)
 );
 
+CREATE TABLE webhooks (
+    name text COLLATE "C" PRIMARY KEY,
+    config jsonb NOT NULL,
+    failures integer NOT NULL DEFAULT 0,
+    probes integer NOT NULL DEFAULT 0,
+    probe_at timestamptz,
+    error text,
+    failed_at timestamptz,
+    seen_at timestamptz NOT NULL DEFAULT '-infinity'
+);
+
+CREATE TABLE deliveries (
+    generation_id uuid NOT NULL,
+    webhook text COLLATE "C" NOT NULL,
+    since timestamptz NOT NULL,
+    due_at timestamptz,
+    tries integer NOT NULL DEFAULT 0,
+    token uuid,
+    held_until timestamptz,
+    given_up_at timestamptz,
+    PRIMARY KEY (generation_id, webhook)
+);
+CREATE INDEX deliveries_due ON deliveries (webhook, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX deliveries_by_age ON deliveries (webhook, since) WHERE given_up_at IS NULL;
+CREATE INDEX deliveries_given_up ON deliveries (given_up_at) WHERE given_up_at IS NOT NULL;
+
 -- Every job passes through these, so they are vacuumed early and at full speed. Truncation would
 -- take a lock that stalls claims.
 DO $$
 DECLARE
     name text;
 BEGIN
-    FOREACH name IN ARRAY ARRAY['queue', 'leases', 'lines', 'depths'] LOOP
+    FOREACH name IN ARRAY ARRAY['queue', 'leases', 'lines', 'depths', 'deliveries'] LOOP
         EXECUTE 'ALTER TABLE ' || name || ' SET (vacuum_truncate = off, vacuum_index_cleanup = on,'
             ' autovacuum_vacuum_cost_delay = 0, autovacuum_vacuum_scale_factor = 0,'
             ' autovacuum_vacuum_threshold = 2000)';

@@ -50,6 +50,7 @@ Table(
     metadata,
     key("name", Name),
     Column("snapshot_id", Integer, ForeignKey("snapshots.id"), nullable=False),
+    Column("swept_to", Time),  # How far retention has got past jobs that it had to leave.
 )
 
 # 'Infinity' is no limit. NULL leaves the limit to the next row that applies.
