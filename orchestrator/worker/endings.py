@@ -60,6 +60,9 @@ async def _check_can_go_on(runtime: Runtime, waiting: list[upkeep.Waiting], sinc
         if not place or not place.holdup or not place.holdup.lasting:
             return  # Its line is about to be reopened.
         causes.add(f"job {job_id}: {place.holdup.reason}")
+    still_waiting = (await runtime.watch.run(upkeep.jobs_left())).waiting
+    if not {each.lane for each in waiting} <= {each.lane for each in still_waiting}:
+        return  # Upkeep has failed them meanwhile.
     raise Stalled(f"the remaining jobs cannot run: {'; '.join(sorted(causes))}")
 
 
