@@ -12,7 +12,8 @@ BEGIN
     FOR hook IN SELECT * FROM webhooks WHERE ids <> '{}' LOOP
         INSERT INTO deliveries (generation_id, webhook, since, due_at)
         SELECT id, hook.name, now(), now() FROM generations
-        WHERE id = ANY (ids) AND hook.config -> 'events' ? final_status
+        WHERE id = ANY (ids)
+          AND hook.config -> 'events' ? coalesce(final_status, '')  -- To keep off that column's index.
           AND (hook.config ->> 'routes' IS NULL OR hook.config -> 'routes' ? route);
         IF FOUND THEN
             PERFORM pg_notify('orchestrator_delivery', hook.name);
