@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from orchestrator.cli.output import AsJson, duration, print_json, print_table
+from orchestrator.cli.webhooks import print_webhooks
 from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, DEFAULT_METRICS_HOST
 
 Local = Annotated[
@@ -106,6 +107,9 @@ def status(as_json: AsJson = False) -> None:
             ("worker", "provider", "pid", "device", "served", "mean batch", "queue", "state"),
             map(_process_row, report["processes"]),
         )
+    if report["webhooks"]:
+        print()
+        print_webhooks(report["webhooks"])
 
 
 def _route_row(route: dict[str, Any]) -> list[object]:

@@ -6,29 +6,34 @@ from orchestrator.client.backend import Backend
 from orchestrator.db import fleet as fleet_queries
 from orchestrator.db import reports
 from orchestrator.db import webhooks as webhook_queries
+from orchestrator.db.pool import Pool
 from orchestrator.routing.fleet import Fleet, Outage
 from orchestrator.routing.snapshot import Member
 from orchestrator.routing.waiting import why_busy, why_down
 
 
 def status(backend: Backend) -> dict[str, list[Any]]:
-    fleet = backend.run(fleet_queries.read())
-    snapshots = backend.run(fleet_queries.snapshots(fleet.routes.values()))
     workers, processes = workers_and_processes(backend)
     budgets = {budget.provider: budget for budget in backend.run(reports.budgets())}
     return {
         "routes": backend.run(reports.routes()),
-        "members": [
-            _member_state(member, route, fleet, budgets.get(member.provider))
-            for route, snapshot_id in sorted(fleet.routes.items())
-            for member in snapshots[snapshot_id].members
-        ],
+        "members": members(backend.pool, budgets),
         "breakers": backend.run(reports.breakers()),
         "budgets": [budget.model_dump(mode="json") for budget in budgets.values()],
         "workers": workers,
         "processes": processes,
         "webhooks": webhooks(backend),
     }
+
+
+def members(pool: Pool, budgets: dict[str, reports.Budget]) -> list[dict[str, Any]]:
+    fleet = pool.run(fleet_queries.read())
+    snapshots = pool.run(fleet_queries.snapshots(fleet.routes.values()))
+    return [
+        _member_state(member, route, fleet, budgets.get(member.provider))
+        for route, snapshot_id in sorted(fleet.routes.items())
+        for member in snapshots[snapshot_id].members
+    ]
 
 
 def webhooks(backend: Backend) -> list[dict[str, Any]]:

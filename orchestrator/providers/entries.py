@@ -2,15 +2,14 @@
 
 import re
 from typing import Annotated, ClassVar
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import urlsplit
 
 import httpx
 from pydantic import Field, field_validator
 
-from orchestrator.routing.entries import ProviderEntry
+from orchestrator.routing.entries import CREDENTIAL, ProviderEntry, check_url
 
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
-_CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|^sig$", re.IGNORECASE)
 _NAME_THE_KEY = "must hold no credentials; name the key with api_key_env or api_key_file"
 
 
@@ -27,12 +26,8 @@ class HttpEntry(ProviderEntry):
     @field_validator("base_url")
     @classmethod
     def _plain_http_url(cls, url: str) -> str:
+        check_url(url, _NAME_THE_KEY)
         parts = urlsplit(url)
-        if "@" in parts.netloc or any(map(_CREDENTIAL.search, parse_qs(parts.query))):
-            raise ValueError(_NAME_THE_KEY)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        if not valid or re.search(r"[\s#]", url):
-            raise ValueError("expected a URL that starts with https:// or http://")
         if cls.endpoints and (endpoint := re.search(rf"/({cls.endpoints})(/.*)?$", parts.path)):
             raise ValueError(f"leave {endpoint[0]} out; it is added for each call")
         try:
@@ -46,7 +41,7 @@ class HttpEntry(ProviderEntry):
     @field_validator("headers")
     @classmethod
     def _no_credentials(cls, headers: dict[str, str]) -> dict[str, str]:
-        if any(map(_CREDENTIAL.search, headers)):
+        if any(map(CREDENTIAL.search, headers)):
             raise ValueError(f"{_NAME_THE_KEY}, and its header with auth_header")
         return headers
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from orchestrator.client.reports import _member_state
-from orchestrator.db import fleet as fleet_queries
-from orchestrator.db import monitoring, reports
+from orchestrator.client.reports import members
+from orchestrator.db import monitoring, reports, webhooks
 from orchestrator.db.pool import Pool
 
 _QUEUES = (
@@ -21,13 +20,19 @@ _BUDGETS = (
     ("daily_budget", "provider_daily_budget_usd", "The provider's daily budget."),
     ("reserved", "provider_reserved_usd", "What running attempts hold of that budget."),
 )
+_WEBHOOKS = (
+    ("pending", "webhook_deliveries_pending", "Deliveries that are still to be made."),
+    ("given_up", "webhook_deliveries_given_up", "Deliveries that were given up this week."),
+    ("down", "webhook_down", "Whether the endpoint gets only probes."),
+)
 _MEMBER_STATES = ("up", "busy", "down")
 _BREAKER_STATES = ("closed", "open", "probing", "paused")
 
 
 def read(pool: Pool) -> list[Metric]:
     budgets = {budget.provider: budget for budget in pool.run(reports.budgets())}
-    return [*_queues(pool), *_members(pool, budgets), *_workers(pool), *_money(pool, budgets)]
+    fleet = [*_members(pool, budgets), *_workers(pool)]
+    return [*_queues(pool), *fleet, *_money(pool, budgets), *_webhooks(pool)]
 
 
 def gauge(name: str, what: str, value: float) -> Metric:
@@ -41,15 +46,9 @@ def _queues(pool: Pool) -> Iterator[Metric]:
 
 
 def _members(pool: Pool, budgets: dict[str, reports.Budget]) -> Iterator[Metric]:
-    fleet = pool.run(fleet_queries.read())
-    snapshots = pool.run(fleet_queries.snapshots(fleet.routes.values()))
-    members = [
-        _member_state(member, route, fleet, budgets.get(member.provider))
-        for route, snapshot_id in fleet.routes.items()
-        for member in snapshots[snapshot_id].members
-    ]
+    states = members(pool, budgets)
     labels = ["route", "provider", "model"]
-    yield _by_state("members", "Members in each state.", labels, _MEMBER_STATES, members)
+    yield _by_state("members", "Members in each state.", labels, _MEMBER_STATES, states)
     breakers = pool.run(reports.breakers())
     yield _by_state("breakers", "Breakers in each state.", labels[1:], _BREAKER_STATES, breakers)
 
@@ -67,6 +66,12 @@ def _money(pool: Pool, budgets: dict[str, reports.Budget]) -> Iterator[Metric]:
     for field, name, what in _BUDGETS:
         rows = ((provider, getattr(budget, field)) for provider, budget in budgets.items())
         yield _gauges(name, what, ["provider"], rows)
+
+
+def _webhooks(pool: Pool) -> Iterator[Metric]:
+    states = pool.run(webhooks.states())
+    for field, name, what in _WEBHOOKS:
+        yield _gauges(name, what, ["webhook"], ((s.name, getattr(s, field)) for s in states))
 
 
 def _by_state(

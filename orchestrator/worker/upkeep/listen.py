@@ -15,19 +15,19 @@ class Listen:
         self,
         link: Link,
         signals: Mapping[str, asyncio.Event],
-        by_job: Mapping[str, Callable[[str], None]],
+        by_payload: Mapping[str, Callable[[str], None]],
     ) -> None:
-        """For each channel, an event to set, or what to call with the job's id."""
+        """For each channel, an event to set, or what to call with the payload."""
         self._link = link
         self._signals = signals
-        self._by_job = by_job
+        self._by_payload = by_payload
 
     async def step(self) -> None:
-        await self._link.run(channels.listen(*self._signals, *self._by_job))
+        await self._link.run(channels.listen(*self._signals, *self._by_payload))
         for signal in self._signals.values():
             signal.set()  # Something may have been missed before this.
         async for notification in self._link.notifications(RELISTEN_EVERY):
             if notification.channel in self._signals:
                 self._signals[notification.channel].set()
             else:
-                self._by_job[notification.channel](notification.payload)
+                self._by_payload[notification.channel](notification.payload)
