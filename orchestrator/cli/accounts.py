@@ -11,10 +11,11 @@ import typer
 from typer import Option
 
 import orchestrator
-from orchestrator.cli.output import AsJson, counted, inert, print_json, print_table, say
+from orchestrator.cli.output import AsJson, inert, print_json, print_table, say
 from orchestrator.cli.times import read_day
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.ids import ANY_OWNER
+from orchestrator.domain.words import counted
 
 if TYPE_CHECKING:
     from orchestrator.domain.accounts import Usage
@@ -142,7 +143,7 @@ def _print_csv(columns: list[str], rows: Iterable[dict[str, Any]]) -> None:
 
 
 def _print_table(columns: list[str], rows: list[Any], total: "Usage", period: str) -> None:
-    from orchestrator.cli.costs import describe_total
+    from orchestrator.domain.costs import describe_total
 
     if rows:
         print_table([name.replace("_", " ") for name in columns], [[*r.values()] for r in rows])

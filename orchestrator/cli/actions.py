@@ -6,9 +6,10 @@ import typer
 from typer import Option
 
 import orchestrator
-from orchestrator.cli.output import AsJson, counted, print_json, say
+from orchestrator.cli.output import AsJson, print_json, say
 from orchestrator.cli.times import read_moment
 from orchestrator.domain.errors import InvalidRequest, NotFound, OrchestratorError
+from orchestrator.domain.words import counted
 
 REFUSALS_SHOWN = 20
 

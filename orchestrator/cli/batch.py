@@ -11,16 +11,17 @@ from typing import Any, TypeVar
 import typer
 
 from orchestrator.cli import fields, saving
-from orchestrator.cli.costs import describe_total, total_of
 from orchestrator.cli.job_file import JobFile, read_jobs
-from orchestrator.cli.output import counted, say
+from orchestrator.cli.output import say
 from orchestrator.cli.waiting import explaining
 from orchestrator.client.client import Client
 from orchestrator.client.submission import Submission
 from orchestrator.db import fleet
 from orchestrator.domain.accounts import Estimate
+from orchestrator.domain.costs import describe_total, total_of
 from orchestrator.domain.errors import InvalidRequest, LimitReached
 from orchestrator.domain.generation import Generation
+from orchestrator.domain.words import counted
 
 PROBLEMS_SHOWN = 20
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from orchestrator.cli import saving
 from orchestrator.cli.contact_sheet import contact_sheet
-from orchestrator.cli.costs import describe_total, total_of
-from orchestrator.cli.output import counted
 from orchestrator.cli.timeline import timeline
 from orchestrator.client import reports
+from orchestrator.domain.costs import describe_total, total_of
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.domain.generation import Generation
+from orchestrator.domain.words import counted
 from orchestrator.testing import Databases, Reply, Sandbox
 
 ROUTES = """

@@ -12,9 +12,10 @@ from typer import Option
 import orchestrator
 from orchestrator.cli import fields
 from orchestrator.cli.operate import Local
-from orchestrator.cli.output import AsJson, counted, say
+from orchestrator.cli.output import AsJson, say
 from orchestrator.domain.errors import InvalidRequest, LimitReached, Stalled
 from orchestrator.domain.ids import checked_owner
+from orchestrator.domain.words import counted
 
 if TYPE_CHECKING:
     from orchestrator.client.client import Client
@@ -144,7 +145,8 @@ def _run_here(client: "Client", job: "Generation", local: list[str] | None) -> "
 
 
 def _estimate(client: "Client", prompt: str, file: Path | None, flags: Any, as_json: bool) -> None:
-    from orchestrator.cli import batch, costs
+    from orchestrator.cli import batch
+    from orchestrator.domain import costs
 
     if file:
         estimate = batch.estimate_file(client, file, flags)

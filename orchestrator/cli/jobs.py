@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import orchestrator
-from orchestrator.cli.output import AsJson, in_line, one_line, print_json, print_table, say
+from orchestrator.cli.output import AsJson, one_line, print_json, print_table, say
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.domain.ids import ANY_OWNER, Scope
+from orchestrator.domain.words import in_line
 
 if TYPE_CHECKING:
     from orchestrator.domain.generation import Generation

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from orchestrator.cli.output import AsJson, duration, print_json, print_table
+from orchestrator.cli.output import AsJson, print_json, print_table
 from orchestrator.cli.webhooks import print_webhooks
+from orchestrator.domain.words import duration
 from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, DEFAULT_METRICS_HOST
 
 Local = Annotated[

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from orchestrator.cli.costs import total_of
 from orchestrator.cli.output import inert
 from orchestrator.client.client import Client
+from orchestrator.domain.costs import total_of
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.generation import Generation, plain_amount
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from orchestrator.cli import costs
-from orchestrator.cli.output import duration, one_line, printable
+from orchestrator.cli.output import one_line, printable
+from orchestrator.domain import costs
 from orchestrator.domain.generation import Attempt, Generation, Output
+from orchestrator.domain.words import duration
 
 _LABEL = 12
 

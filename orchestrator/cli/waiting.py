@@ -6,11 +6,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from orchestrator.cli.output import counted, in_line, printable, say
+from orchestrator.cli.output import printable, say
 from orchestrator.cli.saving import save_outputs
 from orchestrator.client.client import Client
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.domain.generation import Generation
+from orchestrator.domain.words import counted, in_line
 from orchestrator.routing.waiting import gist
 
 EXPLAIN_EVERY = 2.0

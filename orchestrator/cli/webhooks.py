@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from orchestrator.cli.output import AsJson, duration, print_json, print_table, say
+from orchestrator.cli.output import AsJson, print_json, print_table, say
+from orchestrator.domain.words import duration
 
 
 def webhooks(

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from decimal import Decimal
 
-from orchestrator.cli.output import counted
 from orchestrator.domain.accounts import Estimate, Usage
 from orchestrator.domain.generation import Attempt, plain_amount
+from orchestrator.domain.words import counted
 
 
 def dollars(amount: Decimal) -> str:
