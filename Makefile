@@ -3,14 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-models bench bench-batching bench-crowd lint format postgres s3
+.PHONY: install demo test test-models bench bench-batching bench-crowd lint format postgres s3 browser
 
 install: $(VENV)/.base postgres
 
 demo: install
 	$(BIN)/orchestrator demo
 
-test: lint postgres s3
+test: lint postgres s3 browser
 	$(BIN)/pytest --numprocesses 3
 
 test-models: $(VENV)/.local postgres s3
@@ -40,6 +40,9 @@ postgres: $(VENV)/.base
 
 s3: $(VENV)/.base
 	@scripts/install-s3.sh $(VENV)
+
+browser:
+	@scripts/install-browser.sh
 
 $(BIN)/pip:
 	@scripts/create-venv.sh $(VENV)

@@ -39,37 +39,41 @@ PROMPTS = [f"{place} at {time}" for place in PLACES for time in TIMES]
 
 
 def run_demo(out: Path) -> None:
+    with running_system(out) as sandbox:
+        tell_story(sandbox, out)
+
+
+def tell_story(sandbox: Sandbox, out: Path) -> None:
+    primary, backup = map(sandbox.simulator.provider, ("primary", "backup"))
+    primary.always(Reply(delay=0.15))
+    backup.always(Reply(delay=0.3))
+    half = len(PROMPTS) // 2
+
+    print(f"\n1. {half} jobs while all is well. Tier 0 is `primary`, and tier 1 is `backup`.")
+    jobs = _run(sandbox, PROMPTS[:half])
+
+    print(f"\n2. `primary` now answers HTTP 503. {len(PROMPTS) - half} more jobs.")
+    primary.always(Reply.error(503, message="simulated outage", delay=0.05))
+    calls_before = len(primary.calls)
+    jobs += _run(sandbox, PROMPTS[half:])
+    for member in reports.status(sandbox.client._backend)["members"]:
+        detail = f": {member['detail']}" if member["detail"] else ""
+        print(f"   {member['provider']} is {member['state']}{detail}")
+    print(f"   The broken provider got {counted(len(primary.calls) - calls_before, 'call')}.")
+
+    print("\n3. `orchestrator show` for a job that moved:\n")
+    print(timeline(max(jobs, key=lambda job: len(job.attempts)), None))
+    _save(sandbox, jobs, out)
+
+
+@contextmanager
+def running_system(out: Path) -> Iterator[Sandbox]:
     saving.make_folder(out)
     logging.getLogger("orchestrator").setLevel(logging.ERROR)  # The demo tells the story itself.
     print("Both providers in this demo are simulated: no key is used, nothing is bought, and the")
     print(
         "pictures come from a few lines of drawing code. PostgreSQL, the worker and HTTP are real."
     )
-    with _running_system() as sandbox:
-        primary, backup = map(sandbox.simulator.provider, ("primary", "backup"))
-        primary.always(Reply(delay=0.15))
-        backup.always(Reply(delay=0.3))
-        half = len(PROMPTS) // 2
-
-        print(f"\n1. {half} jobs while all is well. Tier 0 is `primary`, and tier 1 is `backup`.")
-        jobs = _run(sandbox, PROMPTS[:half])
-
-        print(f"\n2. `primary` now answers HTTP 503. {len(PROMPTS) - half} more jobs.")
-        primary.always(Reply.error(503, message="simulated outage", delay=0.05))
-        calls_before = len(primary.calls)
-        jobs += _run(sandbox, PROMPTS[half:])
-        for member in reports.status(sandbox.client._backend)["members"]:
-            detail = f": {member['detail']}" if member["detail"] else ""
-            print(f"   {member['provider']} is {member['state']}{detail}")
-        print(f"   The broken provider got {counted(len(primary.calls) - calls_before, 'call')}.")
-
-        print("\n3. `orchestrator show` for a job that moved:\n")
-        print(timeline(max(jobs, key=lambda job: len(job.attempts)), None))
-        _save(sandbox, jobs, out)
-
-
-@contextmanager
-def _running_system() -> Iterator[Sandbox]:
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestrator-demo-")))
         url = stack.enter_context(Databases(home)).cluster.url("migrated")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from orchestrator.cli.output import AsJson, print_json, print_table, printable, say
+from orchestrator.cli.service import DEFAULT_PORT, Port, need_server_extra
 from orchestrator.domain.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -17,11 +18,21 @@ def demo(
     out: Annotated[Path, typer.Option(help="Where to leave the images.")] = Path(
         "orchestrator-demo"
     ),
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Then keep running, and open the dashboard.")
+    ] = False,
+    port: Port = DEFAULT_PORT,
 ) -> None:
     """Show the whole flow on simulated providers. Needs no key."""
-    from orchestrator.cli.demo import run_demo
+    if serve:
+        need_server_extra()
+        from orchestrator.cli.served_demo import serve_demo
 
-    run_demo(out)
+        serve_demo(out, port)
+    else:
+        from orchestrator.cli.demo import run_demo
+
+        run_demo(out)
 
 
 def init(

@@ -11,7 +11,15 @@ BEGIN
         RETURN;
     END IF;
     DELETE FROM minutes WHERE minute < this_minute - interval '25 h';
-    FOR depth IN SELECT * FROM queue_depth LOOP
+    -- A removed route leaves queue_depth with its last job, which has still to be counted.
+    FOR depth IN
+        SELECT route, max(queued) AS queued, max(running) AS running FROM (
+            SELECT route COLLATE "C", queued, running FROM queue_depth
+            UNION ALL
+            SELECT route, 0, 0 FROM minutes
+            WHERE minute >= this_minute - interval '5 min' AND queued + running > 0) seen
+        GROUP BY route
+    LOOP
         -- From the last minute that was counted, and the one before, for a commit that came late.
         SELECT coalesce(max(minute) - interval '1 min', this_minute - interval '24 h') INTO since
         FROM minutes WHERE route = depth.route COLLATE "C";
