@@ -32,7 +32,7 @@ def test_it_opens_a_browser_on_live_traffic_and_cleans_up(tmp_path, temporary):
     command = [*COMMAND, "demo", "--serve", "--port", "0"]
     demo = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=terminal, stderr=subprocess.PIPE)
     os.close(terminal)
-    with open(ours) as screen:
+    with os.fdopen(ours) as screen:
         try:
             printed = ""
             while "Ctrl-C" not in printed:

@@ -46,7 +46,7 @@ class Visit:
 
 async def _visit(request: Request) -> Visit:
     client, token = client_of(request), request.cookies.get(COOKIE)
-    key = token and await ask(client, logins.find(_stored("cookie", token)))
+    key = await ask(client, logins.find(_stored("cookie", token))) if token else None
     if not token or not key:
         raise NotLoggedIn
     visit = request.state.visit = Visit(request, client, key, _stored("csrf", token).hex())
