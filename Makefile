@@ -48,7 +48,7 @@ $(BIN)/pip:
 	@scripts/create-venv.sh $(VENV)
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --editable .
+	$(PIP) --editable '.[server]'
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base

@@ -102,7 +102,9 @@ def test_the_sample_model_runs(sandbox, cli):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / path).read_text(errors="replace"), re.MULTILINE
+        )
         assert anchor in [
             "",
             *(heading.lower().replace(",", "").replace(" ", "-") for heading in headings),

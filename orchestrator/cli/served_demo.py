@@ -1,7 +1,6 @@
 """The demo, left running behind the dashboard with a little simulated traffic."""
 
 import asyncio
-import logging
 import math
 import os
 import random
@@ -55,9 +54,6 @@ def serve_demo(out: Path, port: int) -> None:
         with suppress(KeyboardInterrupt):
             _invite(sandbox, url)
             _keep_busy(sandbox)
-        logging.getLogger(
-            "uvicorn.error"
-        ).disabled = True  # It would trace each task that it drops.
 
 
 def _invite(sandbox: Sandbox, url: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from datetime import datetime
 
-from orchestrator.db.jobs import _SOURCES
+from orchestrator.db.jobs import SOURCES
 from orchestrator.db.query import Query, all_of
 from orchestrator.domain.generation import Generation, MediaKind, Record, Status
 
@@ -48,7 +48,7 @@ def lanes_of(route: str) -> Query[list[str]]:
 
 def cards(wanted: Filter, lanes: list[str], limit: int) -> Query[list[Card]]:
     """The newest first. Live jobs know their route only by its `lanes`."""
-    statuses = [wanted.status] if wanted.status else list(_SOURCES)
+    statuses = [wanted.status] if wanted.status else list(SOURCES)
     pages = " UNION ".join(_page(status, wanted) for status in statuses)
     sql = f"""
         SELECT to_json(card)::text FROM (
@@ -82,5 +82,5 @@ def _page(status: str, wanted: Filter) -> str:
             "id < %(before)s::uuid": wanted.before,
         }
     )
-    return f"""(SELECT id FROM orchestrator.{_SOURCES[status]} AND {where}
+    return f"""(SELECT id FROM orchestrator.{SOURCES[status]} AND {where}
                 ORDER BY id DESC LIMIT %(limit)s)"""

@@ -8,7 +8,7 @@ from orchestrator.domain.generation import Generation, Record, Status
 from orchestrator.routing.snapshot import Snapshot
 
 # Each status has an index of its own, so that no listing searches through the others.
-_SOURCES = {
+SOURCES = {
     "queued": "queue WHERE true",
     "running": "leases WHERE true",
     "succeeded": "generations WHERE finished_at IS NOT NULL AND final_status = 'succeeded'",
@@ -67,10 +67,10 @@ def newest(
     status: Status | None, owner: str | None, before: str | None, limit: int
 ) -> Query[list[Generation]]:
     where = all_of({"owner = %(owner)s": owner, "id < %(before)s::uuid": before})
-    sources = _SOURCES.values() if owner else ["generations WHERE true"]
+    sources = SOURCES.values() if owner else ["generations WHERE true"]
     pages = (
         f"(SELECT id FROM orchestrator.{source} AND {where} ORDER BY id DESC LIMIT %(limit)s)"
-        for source in ([_SOURCES[status]] if status else sources)
+        for source in ([SOURCES[status]] if status else sources)
     )
     sql = f"""SELECT orchestrator.describe(id)::text FROM (
                   SELECT id FROM ({" UNION ALL ".join(pages)}) pages
@@ -82,7 +82,7 @@ def newest(
 def count_of(owner: str) -> Query[int]:
     counts = (
         f"(SELECT count(*) FROM orchestrator.{source} AND owner = %(owner)s)"
-        for source in _SOURCES.values()
+        for source in SOURCES.values()
     )
     return Query(f"SELECT {' + '.join(counts)}", first, {"owner": owner})
 
