@@ -3,14 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-models bench bench-batching bench-crowd lint format postgres s3 browser
+.PHONY: install demo test test-models bench bench-batching bench-crowd lint format postgres s3 browser nginx
 
 install: $(VENV)/.base postgres
 
 demo: install
 	$(BIN)/orchestrator demo
 
-test: lint postgres s3 browser
+test: lint postgres s3 browser nginx
 	$(BIN)/pytest --numprocesses 3
 
 test-models: $(VENV)/.local postgres s3
@@ -43,6 +43,9 @@ s3: $(VENV)/.base
 
 browser:
 	@scripts/install-browser.sh
+
+nginx: $(VENV)/.base
+	@scripts/install-nginx.sh $(VENV)
 
 $(BIN)/pip:
 	@scripts/create-venv.sh $(VENV)

@@ -46,7 +46,7 @@ def test_each_kind_has_an_entry_that_works(simulator, monkeypatch):
                 alone = {"main": route.model_copy(update={"members": [member]})}
                 assert Direct(replace(config, routes=alone)).attempt()
                 served.add(config.providers[member.provider].kind)
-    assert served == set(KINDS) - {"local"}
+    assert served == set(KINDS) - {"local", "remote"}
 
 
 @pytest.mark.parametrize("sample", samples("sql"))

@@ -12,7 +12,7 @@ SQL = Path(__file__).parents[1] / "sql" / revision
 # Each comes after those whose types it uses.
 FILES = (
     *("tables", "limits", "prices", "requests", "enqueue", "admission", "breakers", "gates"),
-    *("lines", "work", "claim", "remote", "events", "settle", "stop", "erase", "waiting"),
+    *("lines", "work", "claim", "remote", "peers", "events", "settle", "stop", "erase", "waiting"),
     *("webhooks", "config", "views", "unanswered", "minutes", "pin"),
 )
 

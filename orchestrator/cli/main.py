@@ -8,7 +8,17 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import accounts, actions, enqueue, jobs, operate, service, setup, webhooks
+from orchestrator.cli import (
+    accounts,
+    actions,
+    connect,
+    enqueue,
+    jobs,
+    operate,
+    service,
+    setup,
+    webhooks,
+)
 from orchestrator.cli.output import say
 from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
 
@@ -20,7 +30,7 @@ app = typer.Typer(
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Set up": [setup.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
-    "Run": [enqueue.generate, enqueue.enqueue, operate.worker, service.serve],
+    "Run": [enqueue.generate, enqueue.enqueue, operate.worker, service.serve, connect.connect],
     "Look": [
         jobs.show,
         jobs.list_,

@@ -76,7 +76,7 @@ def worker(
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show the queues, the state of each member, the workers and their models."""
+    """Show the queues, the state of each member, the workers, their models and peers."""
     from orchestrator.client import reports
     from orchestrator.client.backend import Backend
     from orchestrator.settings import Settings
@@ -108,6 +108,12 @@ def status(as_json: AsJson = False) -> None:
             ("worker", "provider", "pid", "device", "served", "mean batch", "queue", "state"),
             map(_process_row, report["processes"]),
         )
+    if report["peers"]:
+        print()
+        print_table(
+            ("peer", "provider", "key", "model", "device", "running", "served", "state"),
+            map(_peer_row, report["peers"]),
+        )
     if report["webhooks"]:
         print()
         print_webhooks(report["webhooks"])
@@ -136,3 +142,9 @@ def _process_row(process: dict[str, Any]) -> list[object]:
     names = ("worker", "provider", "pid", "device", "served", "mean_batch", "queue_depth")
     state = ": ".join(filter(None, (process["state"], process["error"])))
     return [*(process[name] for name in names), state]
+
+
+def _peer_row(peer: dict[str, Any]) -> list[object]:
+    said = (peer[name] for name in ("name", "provider", "key_id", "model", "device"))
+    state = peer["state"] + (f" after {peer['error']}" if peer["error"] else "")
+    return [*said, f"{peer['running']} of {peer['slots']}", peer["served"], state]

@@ -48,12 +48,15 @@ def serve(
 def create_key(
     owner: Annotated[str | None, typer.Option(help="It sees only this owner's jobs.")] = None,
     admin: Annotated[bool, typer.Option("--admin", help="It sees and does everything.")] = False,
+    worker: Annotated[
+        str | None, typer.Option(metavar="PROVIDER", help="It serves this remote provider.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="What it is for.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a key and print it. It cannot be shown again."""
     whose = UNSET if owner is None else owner
-    key = orchestrator.Client().create_key(owner=whose, admin=admin, name=name)
+    key = orchestrator.Client().create_key(owner=whose, admin=admin, worker=worker, name=name)
     print(key.model_dump_json() if as_json else key.secret)
 
 

@@ -249,10 +249,15 @@ class Client:
         switches.reset(self._backend, name)
 
     def create_key(
-        self, *, owner: str | Unset = UNSET, admin: bool = False, name: str | None = None
+        self,
+        *,
+        owner: str | Unset = UNSET,
+        admin: bool = False,
+        worker: str | None = None,
+        name: str | None = None,
     ) -> ApiKey:
         """A key for the HTTP service. Its `secret` is not stored, so pass it on now."""
-        return access.create(self._backend, owner, admin, name)
+        return access.create(self._backend, owner, admin, worker, name)
 
     def list_keys(self, *, owner: Scope = ANY_OWNER) -> builtins.list[ApiKey]:
         return self._backend.run(api_keys.listed(scope(owner)))

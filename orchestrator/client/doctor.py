@@ -16,7 +16,7 @@ from orchestrator.providers import Failure, Unchecked, secrets
 from orchestrator.providers.http import Http
 from orchestrator.providers.provider import Provider
 from orchestrator.routing import signing
-from orchestrator.routing.fleet import LOCAL, Fleet, unserved
+from orchestrator.routing.fleet import LOCAL, REMOTE, Fleet, unserved
 from orchestrator.routing.snapshot import Member
 from orchestrator.settings import Settings
 
@@ -154,6 +154,8 @@ async def _provider(
         return "ok", "disabled"
     if config["kind"] == LOCAL:
         return _local(name, fleet)
+    if config["kind"] == REMOTE:
+        return _remote(name, fleet)
     try:
         provider = Provider(config, secrets.read_key(config), http)
     except (secrets.MissingKey, ConfigError) as problem:
@@ -177,6 +179,14 @@ def _local(name: str, fleet: Fleet) -> tuple[Result, str]:
         return "warning", unserved(name, fleet.providers[name].config)
     is_loaded = any(name not in advert.loading for advert in serving)
     return "ok", "a worker has its model loaded" if is_loaded else "a worker serves it"
+
+
+def _remote(name: str, fleet: Fleet) -> tuple[Result, str]:
+    if not fleet.serving(name):
+        config = fleet.providers[name].config
+        return "warning", fleet.problem(name, fleet.adverts) or unserved(name, config)
+    is_ready = any(name not in advert.loading for advert in fleet.serving(name))
+    return ("ok", "a peer is connected") if is_ready else ("warning", "none of its peers is ready")
 
 
 async def _try(provider: Provider, members: list[Member]) -> tuple[Result, str]:

@@ -22,6 +22,7 @@ def status(backend: Backend) -> dict[str, list[Any]]:
         "budgets": [budget.model_dump(mode="json") for budget in budgets.values()],
         "workers": workers,
         "processes": processes,
+        "peers": backend.run(reports.peers()),
         "webhooks": webhooks(backend),
     }
 

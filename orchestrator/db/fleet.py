@@ -94,6 +94,7 @@ def check_in(
     concurrency: int,
     running: int,
     processes: object,
+    peers: object,
     *,
     stopped: bool,
     changed: bool,
@@ -102,11 +103,12 @@ def check_in(
         WITH seen AS (
             INSERT INTO orchestrator.workers
             VALUES (%(name)s, %(routes)s, %(keys)s, %(loading)s, %(problems)s, %(processes)s,
-                    %(concurrency)s, %(running)s, %(stopped)s, now())
+                    %(peers)s, %(concurrency)s, %(running)s, %(stopped)s, now())
             ON CONFLICT (name) DO UPDATE
             SET keys = excluded.keys, loading = excluded.loading, problems = excluded.problems,
-                processes = excluded.processes, concurrency = excluded.concurrency,
-                running = excluded.running, stopped = excluded.stopped, seen_at = now())
+                processes = excluded.processes, peers = excluded.peers,
+                concurrency = excluded.concurrency, running = excluded.running,
+                stopped = excluded.stopped, seen_at = now())
         SELECT pg_notify('{FLEET}', '') WHERE %(changed)s"""
     params = {
         "name": name,
@@ -115,6 +117,7 @@ def check_in(
         "loading": dump(advert.loading),
         "problems": dump(advert.problems),
         "processes": dump(processes),
+        "peers": dump(peers),
         "concurrency": concurrency,
         "running": running,
         "stopped": stopped,

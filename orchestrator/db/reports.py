@@ -49,6 +49,15 @@ def workers() -> Query[list[Any]]:
     return Query(sql, each_json)
 
 
+def peers() -> Query[list[Any]]:
+    sql = """
+        SELECT (peer || jsonb_build_object('worker', name))::text
+        FROM orchestrator.workers, jsonb_array_elements(peers) peer
+        WHERE NOT stopped AND seen_at > now() - interval '15 s'
+        ORDER BY peer ->> 'provider', peer ->> 'name'"""
+    return Query(sql, each_json)
+
+
 def server() -> Query[Any]:
     sql = """
         SELECT json_build_object(

@@ -1,5 +1,6 @@
 """What a purchase needs from whoever holds its attempt's lease."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from orchestrator.domain.failure import Failure
@@ -28,3 +29,29 @@ class Holder(Protocol):
 
     def poll_failed(self, failure: Failure, *, may_pass_on: bool) -> None:
         """With `may_pass_on`, it may stop the purchase and leave the job to another worker."""
+
+
+@dataclass
+class NoLease:
+    """For a purchase that no database knows of."""
+
+    called: Provider
+    has_submitting_key: bool = True
+
+    def provider(self) -> Provider:
+        return self.called
+
+    def save(self, part: int, job: RemoteJob) -> None:
+        pass
+
+    async def book_call(self) -> None:
+        pass
+
+    async def still_holds(self) -> bool:
+        return True
+
+    def before_poll(self) -> None:
+        pass
+
+    def poll_failed(self, failure: Failure, *, may_pass_on: bool) -> None:
+        pass

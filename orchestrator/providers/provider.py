@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any
 
 import httpx
@@ -21,6 +22,8 @@ from orchestrator.providers.http import Http
 from orchestrator.providers.kinds import adapter_type
 from orchestrator.providers.local.adapter import Local
 from orchestrator.providers.local.pool import Pool
+from orchestrator.providers.remote.adapter import Remote
+from orchestrator.providers.remote.task import Task
 from orchestrator.providers.secrets import Scrubber, of_environment
 from orchestrator.routing.entries import ProviderEntry
 from orchestrator.routing.snapshot import Member
@@ -59,6 +62,13 @@ class Provider:
     @property
     def poll_every(self) -> float:
         return self._polled.poll_every
+
+    def for_task(self, task: Task) -> "Provider":
+        """A remote provider, as one attempt calls it."""
+        bound, adapter = copy(self), Remote(self.entry, None, self._http)
+        bound._adapter, adapter.task = adapter, task
+        bound.address = self.entry.kind, task.id  # So that no later entry takes its place.
+        return bound
 
     async def generate(self, call: Call) -> Answer | RemoteJob:
         call.receipt.may_be_sent = not isinstance(self._adapter, HttpAdapter)  # Or `buy` says when.

@@ -14,6 +14,8 @@ from orchestrator.routing.snapshot import Member, Snapshot
 ANY_KEY = "*"
 # The kind of provider that only the workers which are told to can serve.
 LOCAL = "local"
+# The kind that dial-out workers serve, through the worker of a server.
+REMOTE = "remote"
 
 
 class LiveProvider(Record):
@@ -47,7 +49,7 @@ class Advert(Record):
 
     routes: list[str] | None
     keys: dict[str, str]
-    # Its local providers that have no process ready: those on their way, and why others are not.
+    # Its local or remote providers with nothing ready: those on their way, and why others are not.
     loading: list[str] = Field(default=[])
     problems: dict[str, str] = Field(default={})
     # False once it has stopped or fallen silent. It is still waited for, for a minute.
@@ -76,6 +78,10 @@ class Fleet(Record):
     breakers: list[Breaker]
     adverts: list[Advert]
 
+    def kind_of(self, provider: str) -> str:
+        """Empty for one that was removed."""
+        return str(self.providers[provider].config["kind"]) if provider in self.providers else ""
+
     def breaker(self, member: Member, key_id: str) -> Breaker | None:
         wanted = (member.provider, member.model, key_id)
         return next((b for b in self.breakers if (b.provider, b.model, b.key_id) == wanted), None)
@@ -92,7 +98,7 @@ class Fleet(Record):
     @staticmethod
     def problem(provider: str, workers: list[Advert]) -> str | None:
         problems = (advert.problems.get(provider) for advert in workers if advert.live)
-        return next((f"its model cannot be loaded ({each})" for each in problems if each), None)
+        return next(filter(None, problems), None)
 
     def outage(self, member: Member, route: str) -> Outage | None:
         """Why no worker can call the member now. A member that is only busy has no outage."""
@@ -103,7 +109,7 @@ class Fleet(Record):
             by_hand = f"; `orchestrator enable {member.provider}` undoes that"
             return Outage("it is disabled" + (by_hand if provider.config["enabled"] else ""))
         workers = [advert for advert in self.adverts if advert.serves(route)]
-        if not workers:
+        if not workers and provider.config["kind"] != REMOTE:
             return Outage("no worker serves its route")
         serving = [advert for advert in workers if member.provider in advert.keys]
         problem = self.problem(member.provider, workers)
@@ -130,5 +136,7 @@ class Fleet(Record):
 def unserved(name: str, config: dict[str, Any]) -> str:
     if config["kind"] == LOCAL:
         return f"no worker serves it; start one with `--local {name}`"
+    if config["kind"] == REMOTE:
+        return "no peer is connected; start one with `orchestrator connect`"
     source = config["api_key_env"] or config["api_key_file"]
     return f"no worker has a key in {source}" if source else "no worker serves it"

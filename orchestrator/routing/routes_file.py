@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError
 
 from orchestrator.domain.errors import ConfigError, unknown_name
+from orchestrator.domain.generation import MediaKind
 from orchestrator.domain.request import MAX_OWNER_LENGTH
 from orchestrator.routing.abilities import Abilities
 from orchestrator.routing.entries import (
@@ -22,7 +23,7 @@ from orchestrator.routing.entries import (
     WebhookEntry,
 )
 from orchestrator.routing.members import to_member, unclaimed_params
-from orchestrator.routing.snapshot import Snapshot
+from orchestrator.routing.snapshot import Member, Snapshot
 
 E = TypeVar("E", bound=Entry)
 Kinds = Mapping[str, tuple[type[ProviderEntry], type[MemberEntry]]]
@@ -63,7 +64,10 @@ def parse(text: str, kinds: Kinds, folder: Path) -> Config:
             raise ConfigError(f"the name {name!r} may hold only letters, digits, '_', '-' and '.'")
     if any(not 1 <= len(name) <= MAX_OWNER_LENGTH for name in file.owners):
         raise ConfigError(f"owners: a name must have 1 to {MAX_OWNER_LENGTH} characters")
-    providers = {name: _provider(name, table, kinds) for name, table in file.providers.items()}
+    providers = {
+        name: read_provider(f"providers.{name}", table, kinds)
+        for name, table in file.providers.items()
+    }
     return Config(
         providers,
         {
@@ -83,10 +87,23 @@ def _webhook(name: str, table: dict[str, Any], routes: Collection[str]) -> Webho
     return entry
 
 
-def _provider(name: str, table: dict[str, Any], kinds: Kinds) -> ProviderEntry:
-    where = f"providers.{name}"
+def read_provider(where: str, table: dict[str, Any], kinds: Kinds) -> ProviderEntry:
     entry_type, _ = _choose("kind", table, kinds, where)
     return _read(entry_type, table, where)
+
+
+def read_lone_member(
+    where: str,
+    table: dict[str, Any],
+    provider: ProviderEntry,
+    kinds: Kinds,
+    kind: MediaKind,
+    allowed: Collection[str],
+) -> Member:
+    """One that is on no route, as a peer's is."""
+    entry = _read(kinds[provider.kind][1], provider.member_defaults() | table, where, Path())
+    with _located(where):
+        return to_member(entry, provider.abilities(kind, entry), allowed, set())
 
 
 def _snapshot(

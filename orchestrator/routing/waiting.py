@@ -3,7 +3,7 @@
 import re
 from math import ceil
 
-from orchestrator.routing.fleet import ANY_KEY, LOCAL, Fleet, Outage
+from orchestrator.routing.fleet import ANY_KEY, LOCAL, REMOTE, Fleet, Outage
 from orchestrator.routing.lane import Lane
 from orchestrator.routing.selection import ranks
 from orchestrator.routing.snapshot import Member, Snapshot
@@ -11,7 +11,8 @@ from orchestrator.routing.snapshot import Member, Snapshot
 
 def explain_wait(lane: Lane, snapshot: Snapshot, fleet: Fleet, *, quoting: bool = True) -> str:
     """Without `quoting` of providers' errors, it is fit to store with any owner's job."""
-    if not any(advert.live and advert.serves(snapshot.route) for advert in fleet.adverts):
+    is_served = any(advert.live and advert.serves(snapshot.route) for advert in fleet.adverts)
+    if not is_served and not any(fleet.kind_of(m.provider) == REMOTE for m in snapshot.members):
         return "no worker is running for its route; start one with `orchestrator worker`"
     reasons = []
     for group in ranks(lane, snapshot):
@@ -48,9 +49,10 @@ def why_busy(member: Member, fleet: Fleet) -> str | None:
         return "it is at its max_concurrency or requests_per_minute"
     serving = fleet.serving(member.provider)
     if not serving:
-        is_local = fleet.providers[member.provider].config["kind"] == LOCAL
-        workers = f"workers with `--local {member.provider}`" if is_local else "workers"
+        named = {LOCAL: f"workers with `--local {member.provider}`", REMOTE: "peers' servers"}
+        workers = named.get(fleet.kind_of(member.provider), "workers")
         return f"its {workers} have stopped, and get a minute to come back"
     if all(member.provider in advert.loading for advert in serving):
-        return "its model is not loaded yet"
+        is_remote = fleet.kind_of(member.provider) == REMOTE
+        return "none of its peers is ready" if is_remote else "its model is not loaded yet"
     return None

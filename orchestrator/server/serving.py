@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from orchestrator.domain.errors import ConfigError
+from orchestrator.providers.remote.wire import MAX_FRAME_BYTES
 from orchestrator.server.errors import HttpError
 
 log = logging.getLogger("orchestrator.server")
@@ -32,6 +33,10 @@ class Service:
             log_config=None,
             access_log=False,  # A signed link's path is a credential.
             server_header=False,
+            ws_max_size=MAX_FRAME_BYTES,
+            # Peers have pings of their own, and send images, which do not compress.
+            ws_ping_interval=None,
+            ws_per_message_deflate=False,
             timeout_keep_alive=KEEP_ALIVE,
             timeout_graceful_shutdown=GRACE,
         )

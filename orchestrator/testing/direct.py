@@ -4,16 +4,14 @@ import asyncio
 import io
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from PIL import Image
 
-from orchestrator.domain.failure import Failure
-from orchestrator.domain.lease import RemoteJob
 from orchestrator.providers import media
 from orchestrator.providers.call import Answer, Call, InputImage, Receipt
 from orchestrator.providers.feed import Feed
+from orchestrator.providers.holder import NoLease
 from orchestrator.providers.http import Http
 from orchestrator.providers.provider import Provider
 from orchestrator.providers.purchase import Purchase
@@ -47,7 +45,7 @@ class Direct:
             feed = Feed(provider.scrubber, lambda _: None)
             images = list(map(_input_image, inputs))
             call = Call(self.route.kind, self.member, prompt, params, images, mask, feed)
-            purchase = Purchase(call, _NoLease(provider), {}, time.monotonic())
+            purchase = Purchase(call, NoLease(provider), {}, time.monotonic())
             try:
                 return await purchase.run()
             finally:
@@ -67,30 +65,6 @@ class Direct:
                 await http.close()
 
         return asyncio.run(once())
-
-
-@dataclass
-class _NoLease:
-    called: Provider
-    has_submitting_key: bool = True
-
-    def provider(self) -> Provider:
-        return self.called
-
-    def save(self, part: int, job: RemoteJob) -> None:
-        pass
-
-    async def book_call(self) -> None:
-        pass
-
-    async def still_holds(self) -> bool:
-        return True
-
-    def before_poll(self) -> None:
-        pass
-
-    def poll_failed(self, failure: Failure, *, may_pass_on: bool) -> None:
-        pass
 
 
 def _input_image(data: bytes) -> InputImage:

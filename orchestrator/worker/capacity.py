@@ -15,10 +15,14 @@ class Capacity:
 
     @property
     def total(self) -> int:
+        if self._view.for_peers:
+            return self._view.peers.slots
         return self._total or DEFAULT_CONCURRENCY + self._most_local
 
     @property
     def slots(self) -> int:
+        if self._view.for_peers:
+            return sum(self.rooms().values())
         if self._total:
             return self._total - len(self._jobs)
         return self.remote_room + self._local_room
@@ -31,6 +35,8 @@ class Capacity:
 
     def rooms(self) -> dict[str, int]:
         """For each provider that has less than `slots`."""
+        if self._view.for_peers:
+            return self._view.peers.rooms()
         rooms = self._view.models.rooms()
         if self._total or not rooms:
             return rooms

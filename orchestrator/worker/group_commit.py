@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from orchestrator.db import leases, remote
+from orchestrator.db import leases, peers, remote
 from orchestrator.db.connection import DataRefused
 from orchestrator.db.link import Link
 from orchestrator.db.query import Query
@@ -68,4 +68,11 @@ class Writes:
         self.submissions = GroupCommit("saving remote jobs", link, remote.save)
         self.handed_back = GroupCommit("handing jobs back", link, leases.hand_back)
         self.hung_up = GroupCommit("freeing slots", link, leases.hung_up)
-        self.all = (self.settlements, self.submissions, self.handed_back, self.hung_up)
+        self.assignments = GroupCommit("assigning jobs", link, peers.assign)
+        self.all = (
+            self.settlements,
+            self.submissions,
+            self.handed_back,
+            self.hung_up,
+            self.assignments,
+        )

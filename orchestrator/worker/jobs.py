@@ -8,7 +8,9 @@ from orchestrator.db import leases
 from orchestrator.domain.lease import Lease
 from orchestrator.providers.provider import Provider
 from orchestrator.worker.patience import log, until_answered
-from orchestrator.worker.run import Run
+from orchestrator.worker.peer_run import PeerRun, Unseated
+from orchestrator.worker.peers import Seat
+from orchestrator.worker.run import Requests, Run
 from orchestrator.worker.services import Services
 from orchestrator.worker.wake import Wake
 
@@ -40,12 +42,17 @@ class Jobs:
         # A cancel or a watcher may be heard of before the claim's answer, and yet be later than it.
         is_current = claimed.work and mentioned.isdisjoint(claimed.work)
         batch = claimed.work if claimed.work and is_current else self._load(claimed.leases)
-        self.idle.clear()
         for lease in claimed.leases:
-            run = self._newest[lease.id] = Run(lease, providers[lease.provider], self._services)
-            self.runs[run] = asyncio.create_task(run.run(batch))
-            self.runs[run].add_done_callback(partial(self._ended, run))
-            self.local_count += run.pool is not None
+            self._begin(self._new_run(lease, providers[lease.provider]), batch)
+
+    def take_over(self, seats: Mapping[Lease, Seat], provider: Provider) -> None:
+        """Go on with the attempts of a peer that has connected again."""
+        if seats:
+            batch, peers = self._load(list(seats)), self._services.view.peers
+            for lease, seat in seats.items():
+                if earlier := self._newest.get(lease.id):
+                    earlier.lose()
+                self._begin(PeerRun(lease, provider, self._services, peers, seat), batch)
 
     def cancel(self, job_id: str) -> None:
         if run := self._find(job_id):
@@ -57,6 +64,21 @@ class Jobs:
 
     def tasks(self) -> list[asyncio.Task[object]]:
         return [*self.runs.values(), *self._loading]
+
+    def _new_run(self, lease: Lease, provider: Provider) -> Run:
+        view = self._services.view
+        if not view.for_peers:
+            return Run(lease, provider, self._services)
+        if seat := view.peers.seat(lease.provider):
+            return PeerRun(lease, provider, self._services, view.peers, seat)
+        return Unseated(lease, provider, self._services)
+
+    def _begin(self, run: Run, batch: Requests) -> None:
+        self.idle.clear()
+        self._newest[run.lease.id] = run
+        self.runs[run] = asyncio.create_task(run.run(batch))
+        self.runs[run].add_done_callback(partial(self._ended, run))
+        self.local_count += run.pool is not None
 
     def _find(self, job_id: str) -> Run | None:
         if self._mentioned is not None:

@@ -31,7 +31,9 @@ class Models:
     @property
     def problems(self) -> dict[str, str]:
         return {
-            name: problem for name, pool in self.pools.items() if (problem := pool.crew.problem)
+            name: f"its model cannot be loaded ({problem})"
+            for name, pool in self.pools.items()
+            if (problem := pool.crew.problem)
         }
 
     @property

@@ -23,6 +23,8 @@ class Options:
     local: Sequence[str] = ()
     metrics_port: int | None = None
     metrics_host: str = DEFAULT_METRICS_HOST
+    # It serves remote providers, which no other does, and nothing else.
+    for_peers: bool = False
 
     def __post_init__(self) -> None:
         if self.concurrency is not None and not 1 <= self.concurrency <= 50_000:

@@ -46,7 +46,8 @@ class Run:
         self._files = AttemptFiles(lease, services.objects)
         self._purchase: Purchase | None = None
         self._receipt = Receipt()
-        self._began = time.monotonic() - (lease.polled.age if lease.polled else 0)
+        # Set where the attempt began before this run did.
+        self._began = time.monotonic() - lease.polled.age if lease.polled else None
         self._latency_ms: int | None = None
         self._work: Work | None = None
         self._on_end: list[OnEnd] = []
@@ -159,7 +160,7 @@ class Run:
             mask=await self._files.mask(work) if submits else None,
             feed=self.feed,
         )
-        began = self._began if self.lease.polled else time.monotonic()
+        began = time.monotonic() if self._began is None else self._began
         self._purchase = Purchase(call, self._hold, work.remote_jobs or {}, began)
         self._free_its_place()
         try:

@@ -21,6 +21,7 @@ from orchestrator.worker.models import Models
 from orchestrator.worker.objects import Objects
 from orchestrator.worker.options import Options
 from orchestrator.worker.patience import keep_doing, log, wait_for
+from orchestrator.worker.peers import Peers
 from orchestrator.worker.publisher import Publisher
 from orchestrator.worker.services import Services
 from orchestrator.worker.upkeep.cancel import Cancel
@@ -32,6 +33,7 @@ from orchestrator.worker.upkeep.reclaim import Reclaim
 from orchestrator.worker.upkeep.renew import Renew
 from orchestrator.worker.upkeep.sweep import Sweep
 from orchestrator.worker.upkeep.tidy import Tidy
+from orchestrator.worker.upkeep.watch_peers import WatchPeers
 from orchestrator.worker.view import View
 from orchestrator.worker.wake import Wake
 
@@ -68,7 +70,8 @@ class Runtime:
         self.objects = Objects(store)
         outdated = asyncio.Event()
         self.models = Models(options.local, self.wake, outdated, lazy=for_one_job)
-        self.view = View(self.watch, self._http, self.models, options.routes)
+        self.peers = Peers(self.wake, outdated)
+        self.view = View(self.watch, self._http, self.models, self.peers, options)
         writes, publisher = Writes(results), Publisher(self.watch)
         self.jobs = Jobs(Services(claims, self.view, self.objects, writes, publisher), self.wake)
         self.claimer = Claimer(self.name, options, claims, self.view, self.jobs, self.objects)
@@ -116,6 +119,8 @@ class Runtime:
                 for name, pool in self.models.pools.items()
             },
         }
+        if options.for_peers:
+            self._steps["watching peers"] = WatchPeers(self.name, self.watch, self.peers).step
 
     def start_duties(self) -> None:
         self._duties = [asyncio.create_task(keep_doing(*duty)) for duty in self._steps.items()]

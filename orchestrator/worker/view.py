@@ -10,12 +10,14 @@ from orchestrator.providers import secrets
 from orchestrator.providers.http import Http
 from orchestrator.providers.provider import Provider
 from orchestrator.routing import selection
-from orchestrator.routing.fleet import LOCAL, Advert, Fleet, LiveProvider, Outage
+from orchestrator.routing.fleet import LOCAL, REMOTE, Advert, Fleet, LiveProvider, Outage
 from orchestrator.routing.lane import NEW, Lane
 from orchestrator.routing.snapshot import Snapshot
 from orchestrator.routing.waiting import explain_wait
 from orchestrator.worker.models import Models
+from orchestrator.worker.options import Options
 from orchestrator.worker.patience import log
+from orchestrator.worker.peers import Peers
 
 
 class _Built(NamedTuple):
@@ -27,10 +29,14 @@ class _Built(NamedTuple):
 class View:
     """It may lag a moment. The claim checks breakers, limits and provider entries again."""
 
-    def __init__(self, link: Link, http: Http, models: Models, routes: list[str] | None) -> None:
+    def __init__(
+        self, link: Link, http: Http, models: Models, peers: Peers, options: Options
+    ) -> None:
         self.models = models
+        self.peers = peers
+        self.for_peers = options.for_peers
         self.fleet = Fleet(routes={}, providers={}, breakers=[], adverts=[])
-        self.advert = Advert(routes=routes, keys={})
+        self.advert = Advert(routes=options.routes, keys={})
         # The part of it whose jobs are polled, if there is one.
         self.polls: Advert | None = None
         # The providers that this worker can call.
@@ -106,7 +112,10 @@ class View:
     def _take_up(self, entries: dict[str, LiveProvider]) -> None:
         self.providers = {}
         for name, entry in entries.items():
-            if entry.config["kind"] == LOCAL and name not in self.models.pools:
+            kind = entry.config["kind"]
+            if (kind == REMOTE) != self.for_peers or (
+                kind == LOCAL and name not in self.models.pools
+            ):
                 continue
             try:
                 self.providers[name] = self._provider(name, entry)
@@ -116,7 +125,9 @@ class View:
                     fields = {"provider": name, "why": str(problem)}
                     log.warning("cannot call a provider", extra=fields)
         self.models.take_up(self.providers)
-        loading, problems = self.models.loading, self.models.problems
+        self.peers.take_up(self.providers)
+        hosts = self.peers if self.for_peers else self.models
+        loading, problems = hosts.loading, hosts.problems
         keys = {name: self._built[name].key_id for name in self.providers if name not in problems}
         self.advert = Advert(
             routes=self.advert.routes, keys=keys, loading=loading, problems=problems

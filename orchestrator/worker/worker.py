@@ -67,7 +67,7 @@ class Worker:
         metrics_port: int | None = None,
         metrics_host: str = DEFAULT_METRICS_HOST,
     ) -> None:
-        self._options = Options(
+        options = Options(
             concurrency,
             lease,
             grace,
@@ -76,9 +76,13 @@ class Worker:
             metrics_port,
             metrics_host,
         )
-        self._settings = Settings.load(database_url, storage_url, home)
+        self._set_up(Settings.load(database_url, storage_url, home), options)
+
+    def _set_up(self, settings: Settings, options: Options) -> None:
+        self._settings, self._options = settings, options
         self._stops = 0
-        self._has_started = False
+        # Set while it is at work.
+        self._runtime: Runtime | None = None
         self._on_stop: Callable[[], object] | None = None
 
     def run(self, *, drain: bool = False) -> None:
@@ -158,7 +162,7 @@ class Worker:
             return nullcontext()
         from orchestrator.worker.monitor import Monitor
 
-        return Monitor(host, port, self._settings, lambda: self._has_started and not self._stops)
+        return Monitor(host, port, self._settings, lambda: bool(self._runtime and not self._stops))
 
     @asynccontextmanager
     async def _running(
@@ -186,7 +190,7 @@ class Worker:
             prepare = partial(self._prepare, runtime, conninfo, visible)
             await (self._repeat(runtime, prepare) if patient else prepare())
             runtime.start_duties()
-            self._has_started = True
+            self._runtime = runtime
             try:
                 yield runtime
             except Stalled:
@@ -194,7 +198,7 @@ class Worker:
                 raise
             await runtime.finish_jobs()
         finally:
-            self._has_started = False
+            self._runtime = None
             await runtime.close()
             self._stops, self._on_stop = 0, None
 

@@ -107,3 +107,21 @@ def test_generate_runs_a_torchscript_file(sandbox, cli, inverting_script):
     assert opened((cli.cwd / path).read_bytes()).getcolors() == [(64 * 48, (0, 255, 255))]
     refused = cli("generate", "invert", "--local", "gpu", code=1).stderr
     assert re.search("invalid_request.*needs one input image", refused)
+
+
+def test_a_peer_draws_with_real_weights_into_s3(s3_sandbox, bucket, bare_cli):
+    client = s3_sandbox.client
+    s3_sandbox.apply("""
+        providers.gpu = { kind = "remote" }
+        routes.main.kind = "image"
+        routes.main.members = [{ provider = "gpu", extra_body = { steps = 10 } }]
+    """)
+    _, url = bare_cli.serve(**s3_sandbox.env)
+    key = client.create_key(worker="gpu").secret
+    model = ("--model", "diffusers:google/ddpm-cifar10-32", "--max-batch", 4)
+    bare_cli.start("connect", url, *model, ORCHESTRATOR_WORKER_KEY=key)
+
+    one, same, other = images(client, *({"prompt": "anything", "seed": seed} for seed in (7, 7, 8)))
+
+    assert one.size == (32, 32) and difference(one, same) <= 1 and difference(one, other) > 50
+    assert len(list(bucket.objects.all())) == 3 * 2

@@ -91,3 +91,21 @@ def test_text_streams(sandbox, serve, tmp_path):
                 pieces.append(event.text)
                 (tmp_path / "go-on").touch()
     assert pieces == ["Once ", "a fox"]
+
+
+def test_a_peer_fronts_it(sandbox, serve, cli):
+    model, client = f"cog:{serve('Painter', 'image', PAINTER_INPUTS)}", sandbox.client
+    sandbox.apply("""
+        providers.pool = { kind = "remote" }
+        routes.main = { kind = "image", members = [{ provider = "pool" }] }
+    """)
+    key = client.create_key(worker="pool").secret
+    cli.start("connect", cli.serve()[1], "--model", model, ORCHESTRATOR_WORKER_KEY=key)
+    edit = {"prompt": "blue", "inputs": [picture("red")], "mask": left_half_mask()}
+    requests = [edit, {"prompt": "blue", "size": "96x64", "n": 3}, {"prompt": "blue", "seed": 1}]
+
+    edited, several, refused = client.wait_many(client.enqueue_many(requests), 60)
+
+    assert opened(client.read(edited.outputs[0])).getpixel((5, 5)) == (0, 0, 255)
+    assert [(output.width, output.height) for output in several.outputs] == [(96, 64)] * 3
+    assert "has no input 'seed'" in refused.error.message

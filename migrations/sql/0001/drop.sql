@@ -23,6 +23,7 @@ DROP FUNCTION
     requests_of, small_work, load_work,
     lock_jobs, lock_this_job, within_budgets, start_attempts, deal, openings, lease_json, claim,
     disown, disown_attempt, save_submissions, hand_back, resume_polled, take_unwanted,
+    assign_to_peers, take_over_peer,
     watch, tell_watchers, publish,
     await_job, announce_finished, fold_repeat, end_lease, settle, renew, take_expired,
     why_overdue, fail_queued, stop_attempt, stop_jobs, cancel, cancel_unlocked, stop_overdue,

@@ -48,7 +48,8 @@ BEGIN
     RETURN to_json(lost);
 END $$;
 
--- Leaves polled jobs for the next claim. One that nobody resumes expires, and is looked at again.
+-- Leaves polled jobs for the next claim, and a peer's for the server that it goes to. One that nobody
+-- resumes expires, and is looked at again.
 -- Returns the places, from 0, of the leases that were not held.
 CREATE FUNCTION hand_back(ids uuid[], tokens uuid[], useless_keys text[]) RETURNS json
 LANGUAGE plpgsql AS $$
@@ -58,8 +59,11 @@ BEGIN
     FOR place IN 1 .. cardinality(ids) LOOP
         UPDATE leases
         SET token = NULL, useless_key = useless_keys[place],
-            expires_at = clock_timestamp() + least(duration, '15 s')
-        WHERE id = ids[place] AND token = tokens[place] AND polled;
+            expires_at = clock_timestamp() + coalesce(
+                (SELECT make_interval(secs => (config ->> 'grace')::float8) FROM providers
+                 WHERE name = provider AND peer IS NOT NULL),
+                least(duration, '15 s'))
+        WHERE id = ids[place] AND token = tokens[place] AND (polled OR peer IS NOT NULL);
         IF NOT FOUND THEN
             lost := lost || place - 1;
         END IF;
@@ -81,7 +85,7 @@ BEGIN
             granted_in = this_database()
         WHERE id = ANY (ARRAY(
             SELECT id FROM leases
-            WHERE token IS NULL AND id = coalesce(only_job, id)
+            WHERE token IS NULL AND polled AND id = coalesce(only_job, id)
               AND advert -> 'keys' ->> provider <> coalesce(useless_key, '')
               AND (advert -> 'routes' = 'null' OR advert -> 'routes' ? (
                   SELECT s.spec ->> 'route' FROM snapshots s

@@ -150,7 +150,8 @@ CREATE TABLE leases (
     expires_at timestamptz NOT NULL,
     polled boolean NOT NULL DEFAULT false,
     crashes integer NOT NULL DEFAULT 0,
-    useless_key text COLLATE "C"
+    useless_key text COLLATE "C",
+    peer text COLLATE "C"
 ) WITH (fillfactor = 70);
 CREATE INDEX leases_by_owner ON leases (owner);
 CREATE INDEX leases_by_provider ON leases (provider);
@@ -260,6 +261,7 @@ CREATE TABLE workers (
     loading jsonb NOT NULL,
     problems jsonb NOT NULL,
     processes jsonb NOT NULL,
+    peers jsonb NOT NULL,
     concurrency integer NOT NULL,
     running integer NOT NULL,
     stopped boolean NOT NULL,

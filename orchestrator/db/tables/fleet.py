@@ -94,6 +94,7 @@ Table(
     required("loading", JSONB),
     required("problems", JSONB),
     required("processes", JSONB),  # Of its local models, only for `status`.
+    required("peers", JSONB),  # The dial-out workers that are connected to it.
     required("concurrency", Integer),
     required("running", Integer),
     required("stopped", Boolean),

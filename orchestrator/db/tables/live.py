@@ -94,6 +94,7 @@ Table(
     required("polled", Boolean, "false"),  # Its attempt has `remote_jobs`.
     required("crashes", Integer, "0"),  # Workers that died while they held it.
     Column("useless_key", Name),  # It could not poll the job, so others get the next chance.
+    Column("peer", Name),  # The key and session of the dial-out worker that has the job.
     Index("leases_by_owner", "owner"),
     Index("leases_by_provider", "provider"),
     partial_index("leases_unheld", "started_at", where="token IS NULL"),

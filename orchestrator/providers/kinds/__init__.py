@@ -23,7 +23,10 @@ _BUILT_IN = {
         "a1111": "A1111",
         "cog": "Cog",
     }.items()
-} | {"local": EntryPoint("local", "orchestrator.providers.local.adapter:Local", GROUP)}
+} | {
+    kind: EntryPoint(kind, f"orchestrator.providers.{kind}.adapter:{kind.title()}", GROUP)
+    for kind in ("local", "remote")
+}
 
 
 @cache

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Response
 
 from orchestrator.client import reports
 from orchestrator.db import fleet
+from orchestrator.db import reports as report_queries
 from orchestrator.domain.accounts import Usage
 from orchestrator.domain.errors import ConfigError
 from orchestrator.routing.fleet import LiveProvider
@@ -51,7 +52,8 @@ async def act_on_provider(
 @router.get("/workers")
 async def list_workers(visit: LoggedIn) -> Response:
     workers, processes = await visit.client._with_backend(reports.workers_and_processes)
-    return render(visit.request, "workers", workers=workers, processes=processes)
+    peers = await ask(visit.client, report_queries.peers())
+    return render(visit.request, "workers", workers=workers, processes=processes, peers=peers)
 
 
 def _described(name: str, provider: LiveProvider, status: dict[str, list[Any]]) -> dict[str, Any]:

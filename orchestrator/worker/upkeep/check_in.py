@@ -81,6 +81,7 @@ class CheckIn:
             self._capacity.total,
             len(self._jobs),
             self._view.models.report(),
+            self._view.peers.report(),
             stopped=stopped,
             changed=advert != self._advertised,
         )

@@ -1,0 +1,1 @@
+"""Dial-out workers, called peers, as a provider. It knows nothing of the database."""
