@@ -12,6 +12,8 @@ from orchestrator.server.measuring import TELEMETRY
 
 def create_app(client: AsyncClient | None = None) -> FastAPI:
     """An ASGI application, to serve or to mount. It works without a lifespan, as a mount must."""
+    if not isinstance(client, AsyncClient | None):
+        raise TypeError(f"the service needs an AsyncClient, not {type(client).__name__}")
     app = FastAPI(
         title="Generation orchestrator",
         version=version("generation-orchestrator"),

@@ -7,7 +7,6 @@ import httpx
 import pytest
 
 from orchestrator import InvalidRequest, NotFound
-from orchestrator.server import create_app
 
 OPEN = {"/healthz", "/readyz"}
 
@@ -37,7 +36,7 @@ def test_a_key_works_until_it_is_revoked(cli, sql):
 
 def test_every_endpoint_needs_a_key(served, client):
     job = client.enqueue("x", route="text")
-    paths = create_app(client).openapi()["paths"]
+    paths = httpx.get(f"{served.url}/openapi.json").json()["paths"]
     for path in paths.keys() - OPEN:
         for method in paths[path]:
             filled = re.sub("{.*?}", "0", path.replace("{id}", job.id))
