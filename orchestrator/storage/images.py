@@ -10,6 +10,7 @@ import pyvips
 
 from orchestrator.domain.generation import ImageInfo
 from orchestrator.domain.request import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from orchestrator.storage.quick_png import QuickPng
 
 THUMBNAIL_EDGE = 256
 # libvips reads many more formats. Only these four ever reach it.
@@ -49,11 +50,11 @@ def identify(data: bytes) -> ImageInfo:
     )
 
 
-def decode(data: bytes) -> tuple[ImageInfo, bytes]:
+def decode(data: bytes, quick: QuickPng | None = None) -> tuple[ImageInfo, bytes]:
     """Prove that the image decodes. Returns what it is, and its WebP thumbnail."""
     info = identify(data)
     with _decoding():
-        small = _shrink(data, info).copy_memory()
+        small = _shrink(data, info, quick).copy_memory()
         # Metadata is dropped: it may hold a location or a prompt.
         return info, _as_srgb(small).webpsave_buffer(Q=80, effort=1, keep=0)
 
@@ -90,7 +91,10 @@ def white_where_transparent(data: bytes) -> bytes:
         return bytes((mask[3] < 128).copy(interpretation="b-w").pngsave_buffer(bitdepth=1, keep=0))
 
 
-def _shrink(data: bytes, info: ImageInfo) -> Any:
+def _shrink(data: bytes, info: ImageInfo, quick: QuickPng | None) -> Any:
+    is_png = info.mime_type == "image/png"
+    if quick and is_png and (smaller := quick.shrink(data, THUMBNAIL_EDGE)) is not None:
+        return smaller.thumbnail_image(THUMBNAIL_EDGE, size="down")
     if info.mime_type == "image/jpeg":
         image = pyvips.Image.new_from_buffer(data, "", access="sequential", fail_on="error")
         if image.interpretation == "cmyk" and not image.get_typeof("icc-profile-data"):

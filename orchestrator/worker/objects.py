@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from orchestrator.domain.errors import StorageError
 from orchestrator.domain.generation import ImageInfo
 from orchestrator.storage import images
+from orchestrator.storage.quick_png import QuickPng
 from orchestrator.storage.store import ObjectMissing, Store
 from orchestrator.worker.patience import Trouble, log
 
@@ -30,6 +31,7 @@ class Objects:
         self._store = store
         self._transfers = ThreadPoolExecutor(TRANSFER_THREADS, "orchestrator-store")
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "orchestrator-image")
+        self._quick_png = QuickPng()
         self._failing: set[str] = set()
         self._proven = False
 
@@ -45,7 +47,8 @@ class Objects:
             self._proven = True
 
     async def decode(self, data: bytes) -> tuple[ImageInfo, bytes]:
-        return await asyncio.get_running_loop().run_in_executor(self._decoders, images.decode, data)
+        work = partial(images.decode, data, self._quick_png)
+        return await asyncio.get_running_loop().run_in_executor(self._decoders, work)
 
     async def get(self, job_id: str, key: str) -> bytes:
         """Waits out an outage. Raises where the store works and only this object does not."""
@@ -90,6 +93,7 @@ class Objects:
     def close(self) -> None:
         self._transfers.shutdown(wait=False, cancel_futures=True)
         self._decoders.shutdown(wait=False, cancel_futures=True)
+        self._quick_png.close()
 
     async def _transfer(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._transfers, work)

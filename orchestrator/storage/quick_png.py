@@ -1,0 +1,93 @@
+"""Shrinks the large, plain PNGs that models make, in less than half of libvips's time.
+
+The decoder is Rust's, from kornia-rs. It holds the GIL, so it runs in helper processes. It is never
+the judge of an image: whatever it does not shrink is left to libvips.
+"""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import pyvips
+
+# Below this the gain is less than the round trip. Above that, libvips needs far less memory.
+LEAST_BYTES, MOST_PIXELS = 200_000, 17_000_000
+_BANDS = {b"\x08\x02\0\0\0": "RGB", b"\x08\x06\0\0\0": "RGBA"}  # At 8 bits, and not interlaced.
+_END = b"\0\0\0\0IEND\xaeB`\x82"
+
+
+class QuickPng:
+    """Starts a helper for each thread that needs one at the same time."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Helper] = []
+        self._is_closed = False
+
+    def shrink(self, data: bytes, edge: int) -> Any:
+        """To no less than `edge` on its longer side. None where libvips must do it."""
+        mode = _BANDS.get(data[24:29])
+        if self._is_closed or not mode or len(data) < LEAST_BYTES or not data.endswith(_END):
+            return None
+        header = pyvips.Image.new_from_buffer(data, "", access="sequential")
+        needs_more = header.get_typeof("icc-profile-data") or header.get_typeof("exif-data")
+        if needs_more or header.bands != len(mode) or header.width * header.height > MOST_PIXELS:
+            return None
+        factor = max(max(header.width, header.height) // edge, 1)
+        shrunk = self._ask((mode, header.width, header.height, factor), data)
+        return shrunk and pyvips.Image.new_from_memory(*shrunk, len(mode), "uchar").copy(
+            interpretation="srgb"
+        )
+
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _ask(self, shape: tuple[str, int, int, int], data: bytes) -> Any:
+        helper = None
+        try:
+            helper = self._take()
+            helper.line.send(shape)
+            helper.line.send_bytes(data)
+            shrunk = helper.line.recv()
+        except (OSError, EOFError):
+            if helper:
+                helper.close()
+            return None
+        self._idle.append(helper)
+        if self._is_closed:
+            self.close()
+        return shrunk
+
+    def _take(self) -> "_Helper":
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _Helper()
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self.line, theirs = Pipe()
+        # By its path, so that it loads nothing else of this package.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("png_helper.py"))]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Out of reach of Ctrl-C.
+            )
+
+    def close(self) -> None:
+        self.line.close()
+        self._process.kill()
+        self._process.wait()
