@@ -146,5 +146,5 @@ def _process_row(process: dict[str, Any]) -> list[object]:
 
 def _peer_row(peer: dict[str, Any]) -> list[object]:
     said = (peer[name] for name in ("name", "provider", "key_id", "model", "device"))
-    state = peer["state"] + (f" after {peer['error']}" if peer["error"] else "")
+    state = ": ".join(filter(None, (peer["state"], peer["error"])))
     return [*said, f"{peer['running']} of {peer['slots']}", peer["served"], state]

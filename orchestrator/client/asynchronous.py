@@ -27,10 +27,10 @@ T = TypeVar("T")
 
 
 def _threaded(
-    method: Callable[Concatenate[Client, P], T],
+    method: Callable[Concatenate[Client, P], T], *, store: bool = False
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     async def call(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._in_thread(partial(method, self._client, *args, **kwargs))
+        return await self._in_thread(partial(method, self._client, *args, **kwargs), store=store)
 
     return wraps(method)(call)
 
@@ -46,16 +46,16 @@ class AsyncClient:
         home: str | os.PathLike[str] | None = None,
     ) -> None:
         self._client = Client(database_url, storage_url, home=home)
-        self._threads: dict[int, ThreadPoolExecutor] = {}
+        self._threads: dict[tuple[int, bool], ThreadPoolExecutor] = {}
 
     get = _threaded(Client.get)
     list = _threaded(Client.list)
     waiting_for = _threaded(Client.waiting_for)
     cancel = _threaded(Client.cancel)
-    retry = _threaded(Client.retry)
+    retry = _threaded(Client.retry, store=True)
     cancel_many = _threaded(Client.cancel_many)
-    retry_many = _threaded(Client.retry_many)
-    erase = _threaded(Client.erase)
+    retry_many = _threaded(Client.retry_many, store=True)
+    erase = _threaded(Client.erase, store=True)
     estimate = _threaded(Client.estimate)
     place_in_line = _threaded(Client.place_in_line)
     usage = _threaded(Client.usage)
@@ -67,8 +67,8 @@ class AsyncClient:
     create_key = _threaded(Client.create_key)
     list_keys = _threaded(Client.list_keys)
     revoke_key = _threaded(Client.revoke_key)
-    read = _threaded(Client.read)
-    url = _threaded(Client.url)
+    read = _threaded(Client.read, store=True)
+    url = _threaded(Client.url, store=True)
 
     async def enqueue(
         self, prompt: str, *, connection: Any = None, **options: Unpack[JobOptions]
@@ -78,13 +78,16 @@ class AsyncClient:
     async def enqueue_many(
         self, requests: Iterable[JobRequest], *, connection: Any = None
     ) -> builtins.list[Generation]:
+        store = _may_have_inputs(requests)
         if connection is None:
-            return await self._in_thread(partial(self._client.enqueue_many, requests))
+            return await self._in_thread(partial(self._client.enqueue_many, requests), store=store)
         if not borrowed.is_async(connection):
             raise TypeError("AsyncClient needs an async connection; use Client with this one")
-        submission = await self._in_thread(partial(Submission, self._client._backend, requests))
+        submission = await self._in_thread(
+            partial(Submission, self._client._backend, requests), store=store
+        )
         result = await borrowed.run_async(connection, submission.query())
-        return await self._in_thread(partial(submission.finish, result))
+        return await self._in_thread(partial(submission.finish, result), store=store)
 
     async def wait(
         self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
@@ -117,7 +120,9 @@ class AsyncClient:
 
     async def close(self) -> None:
         await self._in_thread(self._client.close)
-        self._threads.pop(os.getpid()).shutdown(wait=False)
+        for store in (False, True):
+            if threads := self._threads.pop((os.getpid(), store), None):
+                threads.shutdown(wait=False)
 
     async def __aenter__(self) -> Self:
         return self
@@ -125,9 +130,9 @@ class AsyncClient:
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
-    async def _with_backend(self, work: Callable[[Backend], T]) -> T:
+    async def _with_backend(self, work: Callable[[Backend], T], *, store: bool = False) -> T:
         """For the HTTP service, whose own statements share this client's connections."""
-        return await self._in_thread(partial(work, self._client._backend))
+        return await self._in_thread(partial(work, self._client._backend), store=store)
 
     async def _sleep_through(self, start: Callable[[Wake], Waiter[T]]) -> AsyncIterator[T]:
         woken = asyncio.Event()
@@ -148,9 +153,21 @@ class AsyncClient:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(woken.wait(), pause)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[[], T], *, store: bool = False) -> T:
+        """Work on the `store` has threads of its own, so that its outage holds up nothing else."""
         # By process, because an executor that was used before a fork never runs anything after.
-        if os.getpid() not in self._threads:
-            self._threads[os.getpid()] = ThreadPoolExecutor(POOL_SIZE * 2, "orchestrator-client")
-        threads, context = self._threads[os.getpid()], copy_context()  # It holds the caller's span.
-        return await asyncio.get_running_loop().run_in_executor(threads, context.run, work)
+        which = os.getpid(), store
+        if which not in self._threads:
+            self._threads[which] = ThreadPoolExecutor(POOL_SIZE * 2, "orchestrator-client")
+        context = copy_context()  # It holds the caller's span.
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads[which], context.run, work
+        )
+
+
+def _may_have_inputs(requests: Iterable[JobRequest]) -> bool:
+    """A batch is not looked through, since that would block the loop."""
+    match requests:
+        case [dict() as only]:
+            return bool(only.get("inputs"))
+    return True

@@ -66,17 +66,23 @@ def await_job(job_id: str, owner: str | None, channel: str) -> Query[set[str]]:
 def newest(
     status: Status | None, owner: str | None, before: str | None, limit: int
 ) -> Query[list[Generation]]:
-    where = all_of({"owner = %(owner)s": owner, "id < %(before)s::uuid": before})
-    sources = SOURCES.values() if owner else ["generations WHERE true"]
-    pages = (
-        f"(SELECT id FROM orchestrator.{source} AND {where} ORDER BY id DESC LIMIT %(limit)s)"
-        for source in ([SOURCES[status]] if status else sources)
-    )
-    sql = f"""SELECT orchestrator.describe(id)::text FROM (
-                  SELECT id FROM ({" UNION ALL ".join(pages)}) pages
-                  ORDER BY id DESC LIMIT %(limit)s) page"""
-    params = {"owner": owner, "before": before, "limit": limit}
-    return Query(sql, _generations, params)
+    sql = f"SELECT orchestrator.describe(id)::text FROM ({_newest_ids(status, owner, before)}) page"
+    return Query(sql, _generations, {"owner": owner, "before": before, "limit": limit})
+
+
+def page(
+    status: Status | None, owner: str | None, before: str | None, limit: int, most_bytes: int
+) -> Query[tuple[list[Generation], bool]]:
+    """As `newest`, but it ends with the job that passes `most_bytes`. Says if there are more."""
+    sql = f"""
+        SELECT CASE WHEN row_number() OVER so_far < %(limit)s
+                     AND sum(octet_length(job)) OVER so_far - octet_length(job) < %(most)s
+                    THEN job END
+        FROM (SELECT id, orchestrator.describe(id)::text AS job
+              FROM ({_newest_ids(status, owner, before)}) page OFFSET 0) described
+        WINDOW so_far AS (ORDER BY id DESC ROWS UNBOUNDED PRECEDING)"""
+    params = {"owner": owner, "before": before, "limit": limit + 1, "most": most_bytes}
+    return Query(sql, lambda rows: (_generations(rows), None in rows), params)
 
 
 def count_of(owner: str) -> Query[int]:
@@ -106,6 +112,16 @@ def place_in_line(job_id: str) -> Query[int | None]:
 def id_array(ids: Collection[str]) -> str:
     """An array literal of UUIDs, many times quicker than psycopg's walk over a long list."""
     return "{" + ",".join(ids) + "}"
+
+
+def _newest_ids(status: Status | None, owner: str | None, before: str | None) -> str:
+    where = all_of({"owner = %(owner)s": owner, "id < %(before)s::uuid": before})
+    sources = SOURCES.values() if owner else ["generations WHERE true"]
+    pages = (
+        f"(SELECT id FROM orchestrator.{source} AND {where} ORDER BY id DESC LIMIT %(limit)s)"
+        for source in ([SOURCES[status]] if status else sources)
+    )
+    return f"SELECT id FROM ({' UNION ALL '.join(pages)}) pages ORDER BY id DESC LIMIT %(limit)s"
 
 
 def _generations(documents: list[str | None]) -> list[Generation]:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from pydantic import Field
+
 from orchestrator.db.query import Query, dump, first_json
 from orchestrator.domain.generation import Record
 from orchestrator.domain.lease import Lease
@@ -15,6 +17,7 @@ class Assignment:
     token: str
     attempt: int
     peer: str
+    connection: int
     name: str
     task: str
 
@@ -25,10 +28,17 @@ class Taken(Record):
     age: float
 
 
+class Takeover(Record):
+    taken: list[Taken] = Field(default=[])
+    # A lease is locked, so it must be asked again; or a later connection has the leases.
+    again: bool = False
+    is_stale: bool = False
+
+
 class Standing(Record):
     # Of the keys that were asked about.
     valid_keys: set[str]
-    # The providers that have a peer in good standing at another server.
+    # The providers that have a peer that does well at another server.
     served_elsewhere: set[str]
 
 
@@ -38,14 +48,14 @@ def assign(assignments: Sequence[Assignment]) -> Query[list[int]]:
     return Query(sql, first_json, {"all": dump(assignments)}, prepare=True)
 
 
-def take_over(peer: str, provider: str, token: str, period: timedelta) -> Query[list[Taken] | None]:
-    """None where it must be asked again."""
-
-    def read(rows: list[str | None]) -> list[Taken] | None:
-        return list(map(Taken.model_validate, first_json(rows))) if rows[0] else None
-
-    sql = "SELECT orchestrator.take_over_peer(%(peer)s, %(provider)s, %(token)s, %(period)s)::text"
-    return Query(sql, read, {"peer": peer, "provider": provider, "token": token, "period": period})
+def take_over(
+    peer: str, connection: int, provider: str, token: str, period: timedelta
+) -> Query[Takeover]:
+    sql = """SELECT orchestrator.take_over_peer(
+                 %(peer)s, %(connection)s, %(provider)s, %(token)s, %(period)s)::text"""
+    params = {"peer": peer, "connection": connection, "provider": provider}
+    params |= {"token": token, "period": period}
+    return Query(sql, lambda rows: Takeover.model_validate_json(rows[0]), params)
 
 
 def standing(key_ids: Collection[str], worker: str) -> Query[Standing]:
@@ -57,6 +67,6 @@ def standing(key_ids: Collection[str], worker: str) -> Query[Standing]:
                 SELECT DISTINCT peer ->> 'provider'
                 FROM orchestrator.workers, jsonb_array_elements(peers) peer
                 WHERE name <> %(worker)s AND NOT stopped AND seen_at > now() - interval '15 s'
-                  AND peer ->> 'state' IN ('idle', 'working')))::text"""
+                  AND (peer -> 'does_well')::boolean))::text"""
     params = {"ids": list(key_ids), "worker": worker}
     return Query(sql, lambda rows: Standing.model_validate_json(rows[0]), params)

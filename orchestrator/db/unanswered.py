@@ -27,6 +27,11 @@ def answered(entry: Entry) -> Query[None]:
     return Query(sql, nothing, entry._asdict(), prepare=True)
 
 
-def give_up_on(job_id: str, entry: Entry) -> Query[None]:
+def give_up_on(job_id: str | None, entry: Entry) -> Query[None]:
     sql = "SELECT orchestrator.give_up_on(%(id)s, %(owner)s, %(key)s, %(holder)s)"
     return Query(sql, nothing, entry._asdict() | {"id": job_id})
+
+
+def make_last_attempt(job_id: str, attempt: int | None) -> Query[None]:
+    sql = "SELECT orchestrator.make_last_attempt(%(id)s, %(attempt)s)"
+    return Query(sql, nothing, {"id": job_id, "attempt": attempt}, prepare=True)

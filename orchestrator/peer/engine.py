@@ -65,6 +65,7 @@ class Engine:
         self._server_is_up = self._has_loaded = False
         self._in_doubt = asyncio.Event()
         self._complaint = ""
+        self._server_problem: str | None = None
         plain = [] if self._pool else [self._member("image", "model", set())]
         # A workflow's nodes can be looked for. What a Cog model takes depends on the kind of job.
         self._checked = plain if spec.kind == "comfyui" else []
@@ -75,6 +76,11 @@ class Engine:
         if self._pool:
             return 2 * self._pool.most_requests if self._pool.crew.ready else 0
         return 2 * (self._entry.max_concurrency or 1) if self._server_is_up else 0
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is down. One that is only loading has no problem."""
+        return self._pool.crew.problem if self._pool else self._server_problem
 
     @property
     def device(self) -> str | None:
@@ -146,6 +152,7 @@ class Engine:
 
     async def _check_server(self) -> None:
         self._in_doubt.clear()
+        problem = None
         try:
             await self.provider.check(self._checked)
             self._server_is_up, self._complaint = True, ""
@@ -153,9 +160,11 @@ class Engine:
             self._server_is_up = True
         except Failure as failure:
             self._server_is_up = False
+            problem = None if failure.code == "rate_limited" else failure.message
             if failure.message != self._complaint:
                 self._complaint = failure.message
                 log.warning("waiting for the model's server", extra={"error": failure.message})
+        self._server_problem = problem
         self._on_change()
         await asyncio.sleep(CHECK_EVERY)
         if self._server_is_up:

@@ -63,6 +63,8 @@ class Holdings:
     def release(self, task_id: str) -> None:
         if held := self._held.pop(task_id, None):
             held.running.cancel()
+        if self._channel:
+            self._channel.withdraw(task_id)
         if not self._held:
             self.is_empty.set()
 
@@ -125,12 +127,8 @@ def _result(task_id: str, call: Call, answer: Answer) -> Ending:
     blobs = cast(list[bytes], answer.images) if is_image else [t.encode() for t in answer.texts]
     most = MAX_IMAGE_BYTES if is_image else wire.MAX_TEXT_BYTES
     sizes = list(map(len, blobs))
-    if (
-        len(blobs) > wire.MAX_OUTPUTS
-        or not 0 < min(sizes) <= max(sizes) <= most
-        or sum(sizes) > most * call.n
-    ):
-        raise Failure("no_output", f"an output is empty, or they are over {most:,} bytes each")
+    if len(blobs) > wire.MAX_OUTPUTS or max(sizes) > most or sum(sizes) > most * call.n:
+        raise Failure("no_output", f"the outputs are over {most:,} bytes each")
     tokens = read_tokens(call.receipt.usage)
     result = wire.Result(
         id=task_id,

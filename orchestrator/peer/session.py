@@ -34,7 +34,8 @@ class Session:
         self._holdings = Holdings(self._engine)
         self._channel: Channel[wire.FromServer] | None = None
         self._socket: Socket | None = None
-        self._declared = 0
+        self._declared = wire.Slots(slots=0)
+        self._connections = 0
         self._silence = 0.0
         self._dropped_at: float | None = None
         self._stops = 0
@@ -91,7 +92,10 @@ class Session:
             try:
                 await self._converse()
             except Closed as closed:
-                if closed.code in wire.FINAL:
+                # A mistake in the routes file must not end machines that nobody attends.
+                if closed.code in wire.FINAL or (
+                    closed.code == Close.UNWANTED and not self._silence
+                ):
                     raise ConfigError(f"the server refused this peer: {closed}") from None
                 if str(closed) != complaint or self._dropped_at is None:
                     log.warning("connecting again", extra={"error": (complaint := str(closed))})
@@ -110,6 +114,8 @@ class Session:
             log.info("connected", extra={"provider": welcome.provider, "peer": self._name})
             self._silence = channel.silence = welcome.silence
             self._channel, self._socket, self._dropped_at = channel, socket, None
+            if self._declared.slots:
+                log.info("taking jobs", extra={"slots": self._declared.slots})
             self._holdings.attach(channel)
             self._declare()
             try:
@@ -128,26 +134,29 @@ class Session:
                     self._holdings.release(task_id)
 
     def _hello(self) -> wire.Hello:
-        self._declared = self._slots()
+        self._declared = self._offer()
+        self._connections += 1
         return wire.Hello(
             version=wire.VERSION,
             session=self._id,
+            connection=self._connections,
             name=self._name,
             model=self._model,
-            device=self._engine.device,
-            slots=self._declared,
             holding=self._holdings.ids,
+            **self._declared.model_dump(exclude={"type"}),
         )
 
-    def _slots(self) -> int:
-        able = 0 if self._stops else self._engine.slots
-        return able and min(self._wanted_slots or able, MAX_SLOTS)
+    def _offer(self) -> wire.Slots:
+        able, problem = 0 if self._stops else self._engine.slots, self._engine.problem
+        slots = able and min(self._wanted_slots or able, MAX_SLOTS)
+        return wire.Slots(
+            slots=slots, device=self._engine.device, problem=problem and problem[:2000]
+        )
 
     def _declare(self) -> None:
-        if self._channel and self._slots() != self._declared:
-            self._declared = self._slots()
-            self._channel.send(wire.Slots(slots=self._declared, device=self._engine.device))
+        if self._channel and (offer := self._offer()) != self._declared:
+            self._declared = offer
+            self._channel.send(offer)
             log.info(
-                "taking jobs" if self._declared else "taking no jobs",
-                extra={"slots": self._declared},
+                "taking jobs" if offer.slots else "taking no jobs", extra={"slots": offer.slots}
             )

@@ -1,6 +1,7 @@
 """Reads a request's body, under a cap. FastAPI's own reading would come before the key's check."""
 
 import binascii
+import re
 from collections.abc import AsyncGenerator, Collection
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -17,6 +18,10 @@ from orchestrator.server.errors import HttpError, first_problem, invalid
 
 JSON, FORM = "application/json", "multipart/form-data"
 MAX_BYTES = {JSON: 32_000_000, FORM: 100_000_000}
+# Parsed, each takes far more time and memory than its few bytes suggest.
+MAX_VALUES = 100_000
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_SCALAR = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?|true|false")
 _MAX_FIELD_BYTES = 4_000_000  # The longest prompt.
 
 
@@ -64,7 +69,7 @@ async def read(request: Request, shape: type[B], *, or_form: bool = False) -> B:
         if is_form:
             return shape.model_validate(await _form_fields(request, shape))
         data = b"".join([chunk async for chunk in capped(request, MAX_BYTES[JSON])])
-        return shape.model_validate_json(data, strict=True)
+        return shape.model_validate_json(_of_sane_size(data), strict=True)
     except ValidationError as error:
         problems = error.errors(include_input=False)
     for problem in problems:
@@ -98,8 +103,10 @@ async def _form_fields(request: Request, shape: type[Body]) -> dict[str, Any]:
                 fields.setdefault(name, []).append(value)
             elif name in fields:
                 raise invalid(name, "is given twice")
+            elif name in shape.nested or (name not in shape.model_fields and _is_scalar(value)):
+                fields[name] = _from_json(name, value)
             else:
-                fields[name] = _from_json(name, value) if name in shape.nested else value
+                fields[name] = value
     finally:
         await form.close()
     return fields
@@ -121,9 +128,22 @@ async def _parsed_form(request: Request) -> FormData:
 
 def _from_json(name: str, text: str | bytes) -> Any:
     try:
-        return from_json(text)
+        return from_json(_of_sane_size(text.encode() if isinstance(text, str) else text))
     except ValueError:
         raise invalid(name, "must be JSON") from None
+
+
+def _is_scalar(value: str | bytes) -> bool:
+    """A form has only text, but a provider that takes JSON needs a number as a number."""
+    return isinstance(value, str) and bool(_SCALAR.fullmatch(value))
+
+
+def _of_sane_size(document: bytes) -> bytes:
+    if len(document) > MAX_VALUES:
+        bare = _STRING.sub(b"", document, 2 * MAX_VALUES + 1)
+        if sum(map(bare.count, b",[{")) > MAX_VALUES:
+            raise HttpError(413, "too_large", f"the JSON has more than {MAX_VALUES:,} values")
+    return document
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

@@ -23,7 +23,6 @@ _CALLERS: Sequence[tuple[type[Exception], int, str, Mapping[str, str]]] = (
     (DataRefused, 400, "invalid_request", {}),
     (errors.NotFound, 404, "not_found", {}),
     (errors.QueueFull, 429, "queue_full", {"retry-after": "5"}),
-    (errors.BudgetExceeded, 429, "over_budget", FINAL),
 )
 _HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -87,6 +86,9 @@ def translated(error: Exception) -> HttpError:
         return HttpError(error.status_code, code, error.detail, headers=error.headers)
     if isinstance(error, ClientDisconnect):
         return HttpError(499, "disconnected", "the caller has gone")
+    if isinstance(error, errors.BudgetExceeded):  # Its own words give the operator's prices.
+        message = "what is left of today's budget does not cover the job; a day ends at 00:00 UTC"
+        return HttpError(429, "over_budget", message, headers=FINAL)
     for kind, status, code, headers in _CALLERS:
         if isinstance(error, kind):
             return HttpError(status, code, str(error), headers=headers)

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, FastAPI, WebSocket, WebSocketDisconnect
 
+from orchestrator.db import fleet
 from orchestrator.domain.access import ApiKey
 from orchestrator.domain.errors import OrchestratorError
 from orchestrator.providers.remote import wire
 from orchestrator.providers.remote.wire import Close, Closed
-from orchestrator.server.callers import client_of, find_key
+from orchestrator.routing.fleet import REMOTE
+from orchestrator.server.callers import ask, client_of, find_key
 
 if TYPE_CHECKING:
     from orchestrator.worker.reception import Reception
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 _BAD_FRAMES = (1002, 1007, 1009)
 _LONGEST_REASON = 120
 CLOSE_TIMEOUT = 2.0
+LOOK_EVERY = 30.0
 
 router = APIRouter()
 
@@ -51,7 +54,7 @@ async def receive_peer(websocket: WebSocket) -> None:
     await websocket.accept()
     try:
         key = await _worker_key(websocket)
-        await _reception(websocket).receive(key.id, key.provider or "", _Socket(websocket))
+        await _reception(websocket.app).receive(key.id, key.provider or "", _Socket(websocket))
     except Closed as closed:
         reason = str(closed).encode()[:_LONGEST_REASON].decode(errors="ignore")
         with suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
@@ -60,18 +63,30 @@ async def receive_peer(websocket: WebSocket) -> None:
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    starting = asyncio.create_task(_start_if_needed(app))
     yield
+    starting.cancel()
     if reception := getattr(app.state, "reception", None):
         await reception.close()
 
 
-def _reception(websocket: WebSocket) -> "Reception":
-    state = websocket.app.state
-    if not hasattr(state, "reception"):
+async def _start_if_needed(app: FastAPI) -> None:
+    """Leases and deadlines must be looked after even while no peer is connected."""
+    while True:
+        with suppress(OrchestratorError):
+            known = await ask(app.state.client, fleet.read())
+            if REMOTE in map(known.kind_of, known.providers):
+                _reception(app).start()
+                return
+        await asyncio.sleep(LOOK_EVERY)
+
+
+def _reception(app: FastAPI) -> "Reception":
+    if not hasattr(app.state, "reception"):
         from orchestrator.worker.reception import Reception  # Most servers never need a worker.
 
-        state.reception = Reception(client_of(websocket)._client._backend.settings)
-    reception: Reception = state.reception
+        app.state.reception = Reception(app.state.client._client._backend.settings)
+    reception: Reception = app.state.reception
     return reception
 
 

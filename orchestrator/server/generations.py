@@ -6,19 +6,20 @@ from typing import Annotated, Any, Literal, cast
 from fastapi import APIRouter, Header, Path, Query, Response
 from pydantic import AwareDatetime, Field, JsonValue
 
+from orchestrator.db import jobs
 from orchestrator.domain.accounts import Erased
 from orchestrator.domain.errors import NotFound, WaitTimeout
 from orchestrator.domain.generation import Generation, Record, Status
-from orchestrator.domain.ids import Scope, checked_id
+from orchestrator.domain.ids import Scope, checked_id, scope
 from orchestrator.domain.request import MAX_INPUTS, JobRequest, Priority
 from orchestrator.server import bodies
-from orchestrator.server.callers import Caller, Keyed
+from orchestrator.server.callers import Caller, Keyed, ask
 from orchestrator.server.errors import HttpError, invalid
 from orchestrator.server.views import SeenGeneration, json_response, seen_by
 
 USUAL_WAIT, LONGEST_WAIT = 60, 600
-MAX_PAGE = 100
-_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,9})"?\s*)?(?:[;,]|$)', re.IGNORECASE)
+MAX_PAGE, PAGE_BYTES = 100, 4_000_000
+_WAIT = re.compile(r'(?:^|,)\s*wait\s*(?:=\s*"?(\d{1,9}(?:\.\d+)?)"?\s*)?(?:[;,]|$)', re.IGNORECASE)
 
 JobId = Annotated[str, Path(alias="id", json_schema_extra={"format": "uuid"})]
 IdempotencyKey = Annotated[
@@ -93,18 +94,20 @@ async def list_generations(
     cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
 ) -> Response:
     """The newest first."""
-    if unknown := sorted(
-        caller.request.query_params.keys() - {"status", "owner", "limit", "cursor"}
-    ):
-        raise invalid(unknown[0][:200], "is not a filter; there are status and owner")
+    query = caller.request.query_params
+    for name in query:
+        if name not in ("status", "owner", "limit", "cursor") or len(query.getlist(name)) > 1:
+            raise invalid(
+                name[:200], "is not taken; give status, owner, limit or cursor, each once"
+            )
     try:
         before = None if cursor is None else checked_id(cursor)
     except NotFound:
         raise invalid("cursor", "must be a page's next_cursor") from None
-    whose = _chosen_owner(caller, owner)
-    jobs = await caller.client.list(owner=whose, status=status, limit=limit + 1, before=before)
-    seen = [seen_by(caller, job) for job in jobs[:limit]]
-    return json_response(Page(data=seen, next_cursor=seen[-1].id if jobs[limit:] else None))
+    whose = scope(_chosen_owner(caller, owner))
+    found, more = await ask(caller.client, jobs.page(status, whose, before, limit, PAGE_BYTES))
+    seen = [seen_by(caller, job) for job in found]
+    return json_response(Page(data=seen, next_cursor=seen[-1].id if more else None))
 
 
 @router.get("/{id}", response_model=SeenGeneration)
@@ -154,7 +157,7 @@ async def _awaited(caller: Caller, job: Generation, prefer: str) -> Generation:
     asked = _WAIT.search(prefer)
     if job.finished or not asked:
         return job
-    seconds = min(int(asked[1] or USUAL_WAIT), LONGEST_WAIT)
+    seconds = min(float(asked[1] or USUAL_WAIT), LONGEST_WAIT)
     try:
         return await caller.unless_gone(caller.client.wait(job.id, seconds))
     except WaitTimeout:

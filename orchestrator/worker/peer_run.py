@@ -39,7 +39,13 @@ class PeerRun(Run):
         work = await super()._load(batch)
         lease, peer, task = self.lease, self._peer, self._task
         assignment = Assignment(
-            lease.id, lease.token, lease.attempt, peer.identity, peer.label, task.id
+            lease.id,
+            lease.token,
+            lease.attempt,
+            peer.identity,
+            peer.connection,
+            peer.label,
+            task.id,
         )
         if not await self._services.writes.assignments.write(assignment):
             raise LeaseLost
@@ -54,7 +60,7 @@ class PeerRun(Run):
     def _failed(self, failure: Failure) -> Settlement:
         if self._task.is_held and not self._task.is_cut_off and failure.code != "internal":
             was_benched, conduct = self._peer.conduct.is_benched, self._peer.conduct
-            failure = conduct.judge(failure, has_company=self._peers.has_company(self._peer))
+            conduct.failed(failure.code, others_do_well=self._peers.others_do_well(self._peer))
             if conduct.is_benched and not was_benched:
                 log.warning(
                     "benched a peer", extra={"peer": self._peer.label, "code": failure.code}

@@ -1,4 +1,4 @@
-"""The worker that a server runs for its peers. It starts when the first one connects."""
+"""The worker that a server runs for its peers."""
 
 import asyncio
 from contextlib import suppress
@@ -16,6 +16,7 @@ from orchestrator.providers.remote.wire import Close, Closed
 from orchestrator.settings import Settings
 from orchestrator.worker.options import DEFAULT_LEASE, Options
 from orchestrator.worker.patience import log
+from orchestrator.worker.peers import replaced
 from orchestrator.worker.runtime import Runtime
 from orchestrator.worker.worker import Worker
 
@@ -45,8 +46,13 @@ class Reception(Worker):
             raise
         finally:
             log.info("a peer left", extra=fields | {"why": str(ending)})
-            peer.left(ending)
-            runtime.peers.changed()
+            runtime.peers.leave(peer, ending)
+
+    def start(self) -> asyncio.Task[None]:
+        if not self._working or self._working.done():
+            # Not in the context of the request that happens to start it.
+            self._working = asyncio.create_task(self._work(), context=Context())
+        return self._working
 
     async def close(self) -> None:
         """Stores the results that have come, and leaves the other jobs for their peers to bring."""
@@ -55,12 +61,10 @@ class Reception(Worker):
             await self._working
 
     async def _started(self) -> Runtime:
-        if not self._working or self._working.done():
-            # Not in the context of the request that happens to start it.
-            self._working = asyncio.create_task(self._work(), context=Context())
+        working = self.start()
         with suppress(TimeoutError, DatabaseError):
             async with asyncio.timeout(PATIENCE):
-                while not self._runtime and not self._working.done():  # noqa: ASYNC110
+                while not self._runtime and not working.done():  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
             if (runtime := self._runtime) and not self._stops:
                 await runtime.view.refresh()  # Its provider may have been added a moment ago.
@@ -78,7 +82,7 @@ class Reception(Worker):
         taken = await self._take_over(runtime, peer)
         peer.channel.silence = peer.entry.grace
         peer.channel.send(wire.Welcome(provider=peer.provider, silence=peer.entry.grace))
-        holding = set(peer.hello.holding)
+        holding = set(peer.hello.holding or ())
         for task_id in holding - {each.task for each in taken}:
             peer.release(task_id)
         seats = {}
@@ -91,16 +95,19 @@ class Reception(Worker):
         runtime.peers.changed()
 
     async def _take_over(self, runtime: Runtime, peer: Peer) -> list[queries.Taken]:
-        query = queries.take_over(peer.identity, peer.provider, str(uuid4()), self._options.period)
+        token, period = str(uuid4()), self._options.period
+        query = queries.take_over(peer.identity, peer.connection, peer.provider, token, period)
         try:
-            while (taken := await runtime.watch.run(query)) is None:  # noqa: ASYNC110
+            while (answer := await runtime.watch.run(query)).again:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
-            await runtime.view.learn({each.lease.lane for each in taken})
+            await runtime.view.learn({each.lease.lane for each in answer.taken})
         except DatabaseError:
             raise Closed(Close.TRY_LATER, "the server cannot use its database") from None
+        if answer.is_stale:
+            raise replaced()
         if peer.provider not in runtime.view.providers:
-            raise Closed(Close.UNSUITABLE, "its provider was removed")
-        return taken
+            raise Closed(Close.UNWANTED, "its provider was removed")
+        return answer.taken
 
 
 async def _hello(channel: Channel[wire.FromPeer]) -> wire.Hello:

@@ -72,7 +72,7 @@ class Pool:
 class HandPeer:
     """Written from docs/peer-protocol.md alone, on another WebSocket library."""
 
-    def __init__(self, url, key, pings=True, **hello):
+    def __init__(self, url, key, pings=True, reads=True, **hello):
         headers = {"Authorization": f"Bearer {key}"}
         self.socket = connect(
             f"{url}/v1/peers", additional_headers=headers, max_size=None, legacy=True
@@ -81,7 +81,8 @@ class HandPeer:
         self._inbox = Queue()
         self._sending = threading.RLock()
         self._pings = pings
-        threading.Thread(target=self._read, daemon=True).start()
+        if reads:
+            threading.Thread(target=self._read, daemon=True).start()
         self.send("hello", **{"name": "hand", "model": "m"} | self.hello)
 
     def send(self, type, **fields):

@@ -172,3 +172,12 @@ def test_addresses():
     for refused in ("ws://localhost.h", "wss://key@h", "wss://h?key=k", "wss://h:x"):
         with pytest.raises(ConfigError):
             endpoint(refused, allow_plain=False)
+
+
+def test_it_outlasts_a_mistake_in_the_routes_file_but_not_one_of_its_own(pool, client):
+    peer = pool.connect().wait_for("taking jobs")
+    pool.apply("model = 'another'")
+    peer.wait_for("connecting again", "only the model another")
+    assert pool.connect().exit_code() == 2
+    pool.apply()
+    assert story(client.wait(client.enqueue("x").id, 60)) == [GOOD]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from decimal import Decimal
 
 import pytest
@@ -109,7 +110,7 @@ def test_a_key_serves_only_its_own_provider(pool, client):
         ({"version": 2}, 4400, "speaks version 1"),
         ({"slots": -1}, 4400, "slots"),
         ({"name": "\x1b[2J"}, 4400, "name"),
-        ({"model": "another"}, 4400, "only the model sd"),
+        ({"model": "another"}, 4404, "only the model sd"),
     ],
 )
 def test_an_unsuitable_peer_is_told_why(pool, served, options, code, words):
@@ -199,19 +200,95 @@ def test_a_benched_peer_comes_back_on_trial_and_meanwhile_the_next_tier_serves(p
     assert len({peer.next_job()["id"] for _ in range(3)}) == 3
 
 
-@pytest.mark.parametrize(("has_company", "ended"), [(True, 5), (False, 8)])
-def test_a_peer_that_refuses_everything_is_believed_only_if_alone(pool, client, has_company, ended):
-    refuser, ids = pool.by_hand(slots=8), enqueue(client, 8)
+@pytest.mark.parametrize("has_company", [True, False])
+def test_refusals_are_believed_and_bench_a_peer_only_beside_a_good_one(pool, client, has_company):
+    refuser, ids = pool.by_hand(slots=6), enqueue(client, 6)
     held = [refuser.expect("job") for _ in ids]
     if has_company:
-        good = pool.by_hand(name="good")
-        good.expect("welcome")
+        pool.by_hand(name="good").expect("welcome")
     for sent in held:
         refuser.send("failed", id=sent["id"], code="content_policy", message="no")
-    for _ in range(8 - ended):
-        good.answer(good.next_job(), b"done")
-    client.wait_many(ids, 60)
-    assert statuses(client)["failed"] == ended
+    assert {job.error.code for job in client.wait_many(ids, 60)} == {"content_policy"}
+    pool.until_state("hand", "benched" if has_company else "idle")
+    assert ("benched a peer" in str(pool.server[0].lines)) == has_company
+
+
+def test_a_job_that_waits_behind_a_long_one_does_not_time_out(pool, client):
+    pool.apply("timeout = 1")
+    peer, ids = pool.by_hand(slots=2), enqueue(client, 2)
+    first, second = (peer.expect("job") for _ in ids)
+    for step in range(20):  # The work itself, which takes twice the timeout.
+        peer.send("progress", id=first["id"], progress=step / 20)
+        time.sleep(0.1)
+    peer.answer(first, b"one")
+    peer.answer(second, b"two")
+    assert [story(job) for job in client.wait_many(ids, 60)] == [[GOOD]] * 2
+
+
+def test_no_job_waits_for_a_peer_whose_model_is_down(pool, client, cli):
+    pool.apply(paid=True)
+    peer = pool.by_hand(slots=0, holding=None)
+    pool.until_state("hand", "loading")
+    cli.worker()
+    job = client.enqueue("x")
+    assert "none of its peers is ready" in client.waiting_for(job.id)
+    peer.send("slots", slots=0, problem="no GPU")
+    assert story(client.wait(job.id, 60)) == [("paid", "succeeded")]
+
+
+def test_an_empty_text_costs_only_its_own_attempt(pool, client):
+    peer, job = pool.by_hand(), client.enqueue("x")
+    peer.answer(peer.expect("job"), b"", warnings=None)
+    peer.answer(peer.next_job(), b"done")
+    assert story(client.wait(job.id, 60)) == [("pool", "no_output"), GOOD]
+
+
+def test_an_older_connection_cannot_take_the_jobs_of_a_newer(pool, client, cli):
+    live, job = pool.by_hand(connection=2), client.enqueue("x")
+    sent = live.expect("job")
+    for url in (pool.url, cli.serve()[1].replace("http", "ws")):
+        late = pool.by_hand(url, session=live.hello["session"], connection=1, holding=[sent["id"]])
+        assert late.expect("close")["code"] == 4409
+    live.answer(sent, b"done")
+    assert story(client.wait(job.id, 60)) == [GOOD]
+
+
+def test_a_lease_outlasts_a_peers_noticing_and_its_grace(pool, client, sql):
+    pool.apply("grace = 60")
+    peer, _ = pool.by_hand(), client.enqueue("x")
+    peer.expect("job")
+    assert sql("SELECT 1 FROM orchestrator.leases WHERE expires_at > now() + interval '120 s'")
+
+
+def test_the_grace_period_does_not_run_while_the_database_is_away(pool, client, database_proxy):
+    pool.apply("grace = 2")
+    first, job = pool.by_hand(), client.enqueue("x")
+    sent = first.expect("job")
+    again = {"session": first.hello["session"], "holding": [sent["id"]]}
+    database_proxy.cut()
+    first.drop()
+    time.sleep(3)  # The outage.
+    assert pool.by_hand(**again).expect("close")["code"] == 1013
+    database_proxy.mend()
+    pool.server[0].wait_for("recovered", "watching peers")
+    second = pool.by_hand(**again)
+    second.expect("welcome")
+    second.answer(sent, b"done")
+    assert story(client.wait(job.id, 60)) == [GOOD]
+
+
+def test_a_peer_that_never_reads_is_dropped(pool, client):
+    pool.apply("grace = 1", kind="image")
+    noise = encode(Image.frombytes("RGB", (3000, 3000), os.urandom(27_000_000)), compress_level=0)
+    client.enqueue("x", inputs=[noise])
+    deaf = pool.by_hand(reads=False)
+    until(lambda: deaf.send("ping") or "stopped reading" in str(pool.server[0].lines))
+
+
+def test_a_server_keeps_deadlines_with_no_peer_and_no_worker(pool, client):
+    pool.apply(route="deadline = 0.1")
+    job, _ = client.enqueue("x"), pool.server
+    assert client.wait(job.id, 60).error.code == "deadline_exceeded"
 
 
 def test_a_peers_word_never_costs_more_than_was_reserved(pool, client):

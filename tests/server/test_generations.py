@@ -3,6 +3,7 @@
 import base64
 import json
 import socket
+from contextlib import ExitStack
 from time import time
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -137,7 +138,7 @@ def test_every_error_has_the_one_shape(served, sandbox):
     assert refusal(http.get("/v1/nothing")) == (404, "not_found")
     assert refusal(http.put(JOBS)) == (405, "method_not_allowed")
     assert refusal(http.get(f"{JOBS}/not-an-id")) == (404, "not_found")
-    for query in ("limit=0", "status=done", "cursor=x", "owner=", "route=image"):
+    for query in ("limit=0", "status=done", "cursor=x", "owner=", "route=image", "limit=1&limit=2"):
         assert refusal(http.get(f"{JOBS}?{query}")) == (400, "invalid_request")
     broken = {"content-type": "multipart/form-data; boundary=x"}
     assert refusal(http.post(JOBS, content=b"junk", headers=broken)) == (400, "invalid_request")
@@ -149,7 +150,8 @@ def test_limits_are_429(served, sandbox):
     full = served.http("full").post(JOBS, json={"prompt": "x"})
     assert refusal(full) == (429, "queue_full")
     assert int(full.headers["retry-after"]) > 0
-    assert refusal(served.http("poor").post(JOBS, json={"prompt": "x"})) == (429, "over_budget")
+    poor = served.http("poor").post(JOBS, json={"prompt": "x"})
+    assert refusal(poor) == (429, "over_budget") and "$" not in poor.text
 
 
 @pytest.mark.parametrize(
@@ -173,6 +175,39 @@ def test_a_refusal_does_not_wait_for_the_body(served, head, has_key, status):
 def test_a_body_of_no_stated_length_is_capped(served):
     chunks = (b" " * 1_000_000 for _ in range(40))
     assert refusal(served.http().post(JOBS, content=chunks)) == (413, "too_large")
+
+
+def test_many_small_values_are_refused_but_not_a_text_that_looks_like_them(served):
+    http, many = served.http(), [[]] * 100_001
+    assert refusal(http.post(JOBS, json=FOX | {"metadata": {"a": many}})) == (413, "too_large")
+    as_file = {"params": ("p", json.dumps({"a": many}))}
+    assert refusal(http.post(JOBS, data=FOX, files=as_file)) == (413, "too_large")
+    assert http.post(JOBS, json=FOX | {"prompt": '[{"\\", ' * 100_001}).status_code == 201
+
+
+def test_a_page_of_large_jobs_ends_early(served, client):
+    client.enqueue_many([FOX | {"prompt": "x" * 1_000_000}] * 6)
+    first = served.http().get(JOBS).json()
+    rest = served.http().get(JOBS, params={"cursor": first["next_cursor"]}).json()
+    assert (len(first["data"]), len(rest["data"]), rest["next_cursor"]) == (4, 2, None)
+
+
+def test_a_store_that_hangs_holds_up_only_downloads(s3_sandbox, bare_cli, store_proxy):
+    client = s3_sandbox.client
+    job = s3_sandbox.worker().process_one(client.enqueue("a fox", route="image").id)
+    key, (_, url) = client.create_key(admin=True).secret, bare_cli.serve()
+    store_proxy.hold(b"GET ")
+    request = (
+        f"GET {JOBS}/{job.id}/outputs/0 HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n\r\n"
+    )
+    with ExitStack() as stack:
+        for _ in range(40):
+            wire = stack.enter_context(socket.create_connection(("127.0.0.1", urlsplit(url).port)))
+            wire.sendall(request.encode())
+        assert store_proxy.holding.wait(60)
+        headers = {"authorization": f"Bearer {key}"}
+        for _ in range(20):
+            assert httpx.post(url + JOBS, json=FOX, headers=headers, timeout=20).status_code == 201
 
 
 def test_pages_cover_each_job_once(served, client):

@@ -1,14 +1,17 @@
 """OpenAI's own client, with only its base URL and key changed."""
 
+import asyncio
 import base64
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx
 import openai
+import pydantic
 import pytest
 from PIL import Image
 
@@ -142,15 +145,53 @@ def test_a_stream_comes_as_it_is_written_after_an_unseen_failover(ai, sandbox, w
     assert whole.usage.completion_tokens > 0
 
 
-def test_a_stream_that_breaks_is_an_error_and_buys_no_more(ai, sandbox, client, working):
+def test_a_stream_that_breaks_is_an_error_and_buys_no_more(ai, sandbox, client, sql, working):
+    sandbox.apply(routes("a", "b, tier = 1"))
     gate = Gate()
-    sandbox.provider.script(Reply(text=TEXT, stream_gate=gate, hang_up="quietly"))
-    sandbox.provider.always(Reply(gate=Gate()))
-    stream = ai.chat.completions.create(model="text", messages=HELLO, stream=True)
+    sandbox.simulator.provider("a").always(Reply(text=TEXT, stream_gate=gate, hang_up="quietly"))
+    stream = ai.chat.completions.create(model="main", messages=HELLO, stream=True)
+    until(lambda: sql("SELECT 1 FROM orchestrator.leases WHERE is_last"))
     gate.open()
     with pytest.raises(openai.APIError, match="discard the text"):
         list(stream)
-    assert statuses(client) == {"cancelled": 1}
+    [job] = client.list()
+    assert (job.status, story(job)) == ("failed", [("a", "bad_output")])
+
+
+def test_images_between_texts_keep_their_places(ai, sandbox, working):
+    link = {"url": f"data:image/png;base64,{base64.b64encode(picture()).decode()}"}
+    image = {"type": "image_url", "image_url": link}
+    content = [{"type": "text", "text": "Cat:"}, image, {"type": "text", "text": "Dog:"}, image]
+    ai.chat.completions.create(model="text", messages=[{"role": "user", "content": content}])
+    assert sandbox.provider.calls[0].prompt == "Cat:\n[image 1]\nDog:\n[image 2]"
+
+
+def test_a_parsed_answer_can_be_sent_back_by_the_async_client(ai, sandbox, working):
+    class Fox(pydantic.BaseModel):
+        name: str
+
+    async def talk():
+        async with openai.AsyncOpenAI(base_url=ai.base_url, api_key=ai.api_key) as chat:
+            ask = partial(chat.chat.completions.parse, model="main", response_format=Fox)
+            said = (await ask(messages=HELLO)).choices[0].message
+            return (
+                (await ask(messages=[*HELLO, said.model_dump(warnings=False), *HELLO]))
+                .choices[0]
+                .message
+            )
+
+    sandbox.apply(routes("a", route='allow_params = ["response_format"]'))
+    sandbox.simulator.provider("a").always(Reply(text='{"name": "Rex"}'))
+    assert asyncio.run(talk()).parsed == Fox(name="Rex")
+
+
+def test_a_number_in_a_form_stays_a_number(ai, sandbox, client, working):
+    sandbox.apply(routes("a", kind="image", route='allow_params = ["strength", "style"]'))
+    more = {"strength": 0.5, "style": "007", "input_fidelity": "low"}
+    ai.images.edit(prompt="12", image=picture(), extra_body=more)
+    assert [(job.prompt, job.params) for job in client.list()] == [
+        ("12", {"strength": 0.5, "style": "007"})
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -257,6 +298,52 @@ def test_equal_requests_each_keep_their_own_job(ai, sandbox, client, sql, workin
     # Those were answered, so this is the retry of a request that never arrived.
     until(lambda: not sql("SELECT 1 FROM orchestrator.unanswered"))
     assert as_a_retry(ai).id not in {answer.id for answer in answers}
+
+
+@pytest.mark.parametrize("first_try", ["refused", "cancelled"])
+def test_a_retry_with_no_job_takes_none_from_a_caller_that_waits(
+    ai, sandbox, client, sql, first_try
+):
+    with request_on_the_wire(ai):
+        [awaited] = until(client.list)
+        if first_try == "refused":
+            client.set_limits("ann", max_queued=1)
+            with pytest.raises(openai.RateLimitError):
+                as_a_retry(ai.with_options(max_retries=0), 0)
+            client.set_limits("ann", max_queued=None)
+        else:
+            with request_on_the_wire(ai):
+                until(lambda: len(client.list()) == 2)
+            until(lambda: client.list(status="cancelled"))
+        sandbox.provider.script(Reply(gate=Gate()))
+        with sandbox.working():
+            sandbox.provider.wait_for_calls(1)
+            assert as_a_retry(ai).id != awaited.id
+
+
+def test_a_retry_gets_its_own_job_and_not_one_left_long_ago(ai, sandbox, client, sql, working):
+    sandbox.provider.always(Reply(gate=(gate := Gate())))
+    for count in (1, 2):
+        sql("UPDATE orchestrator.unanswered SET left_at = left_at - interval '6 min'")
+        with request_on_the_wire(ai):
+            sandbox.provider.wait_for_calls(count)
+        until(lambda: not sql("SELECT 1 FROM orchestrator.unanswered WHERE left_at IS NULL"))
+    new, old = client.list()
+    gate.open()
+    assert as_a_retry(ai).id == new.id
+    assert as_a_retry(ai).id != old.id
+
+
+def test_a_hang_up_during_an_outage_cancels_afterwards(cli, client, sql, database_proxy):
+    key = client.create_key(admin=True).secret
+    _, url = cli.serve()
+    with request_on_the_wire(openai.OpenAI(base_url=f"{url}/v1", api_key=key)):
+        [job] = until(client.list)
+        until(lambda: sql("SELECT 1 FROM orchestrator.waiters"))
+        database_proxy.cut()
+    assert httpx.get(f"{url}/readyz").status_code == 503
+    database_proxy.mend()
+    assert client.wait(job.id, 60).status == "cancelled"
 
 
 def test_a_retry_takes_no_job_of_another_key(ai, served, sandbox, working):

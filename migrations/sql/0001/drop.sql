@@ -23,7 +23,7 @@ DROP FUNCTION
     requests_of, small_work, load_work,
     lock_jobs, lock_this_job, within_budgets, start_attempts, deal, openings, lease_json, claim,
     disown, disown_attempt, save_submissions, hand_back, resume_polled, take_unwanted,
-    assign_to_peers, take_over_peer,
+    lease_for_peer, assign_to_peers, take_over_peer,
     watch, tell_watchers, publish,
     await_job, announce_finished, fold_repeat, end_lease, settle, renew, take_expired,
     why_overdue, fail_queued, stop_attempt, stop_jobs, cancel, cancel_unlocked, stop_overdue,
@@ -35,7 +35,7 @@ DROP FUNCTION
     retry_deliveries, drop_deliveries, apply_webhooks, tidy_deliveries,
     current_config, look_again_at_all, apply_warnings, apply_config, set_limits, describe_limits,
     lane_depths, describe,
-    await_answer, answered, give_up_on,
+    await_answer, answered, give_up_on, make_last_attempt,
     count_minutes;
 
 DROP TYPE purse, tariff, request, choice, seats, turn, opening, submission, settlement, delivery_result;

@@ -13,7 +13,8 @@ BEGIN
         'litter_swept', 'fold_depths', 'forget_empty_lanes', 'forget_replaced_keys', 'queued_lanes',
         'lanes_left', 'lane_depths', 'provider_room', 'provider_purse', 'apply_config', 'set_limits',
         'describe_limits', 'reset_circuits', 'await_answer', 'answered', 'give_up_on', 'count_minutes',
-        'exchange_deliveries', 'retry_deliveries', 'tidy_deliveries', 'assign_to_peers', 'take_over_peer'
+        'exchange_deliveries', 'retry_deliveries', 'tidy_deliveries', 'assign_to_peers', 'take_over_peer',
+        'make_last_attempt'
     ] LOOP
         EXECUTE 'ALTER FUNCTION ' || name || ' SET search_path = orchestrator, pg_temp'
             ' SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off'

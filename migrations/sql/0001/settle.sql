@@ -127,6 +127,11 @@ BEGIN
             RETURNING l, place)
         SELECT * FROM gone ORDER BY (l).provider, (l).model, place
     LOOP
+        IF (held.l).is_last AND batch[held.place].status IS NULL THEN
+            batch[held.place].status := 'failed';
+            batch[held.place].error := jsonb_build_object('code', 'failover_exhausted', 'message',
+                'its stream broke off: ' || (batch[held.place].attempt_error ->> 'message'));
+        END IF;
         PERFORM end_lease(held.l, batch[held.place]);
         applied := applied || held.place;
         ended := ended || held.l;

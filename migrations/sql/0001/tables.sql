@@ -151,7 +151,9 @@ CREATE TABLE leases (
     polled boolean NOT NULL DEFAULT false,
     crashes integer NOT NULL DEFAULT 0,
     useless_key text COLLATE "C",
-    peer text COLLATE "C"
+    is_last boolean NOT NULL DEFAULT false,
+    peer text COLLATE "C",
+    peer_connection bigint
 ) WITH (fillfactor = 70);
 CREATE INDEX leases_by_owner ON leases (owner);
 CREATE INDEX leases_by_provider ON leases (provider);
@@ -292,6 +294,7 @@ CREATE TABLE unanswered (
     retries integer NOT NULL,
     holder uuid NOT NULL,
     since timestamptz NOT NULL,
+    left_at timestamptz,
     PRIMARY KEY (owner, key)
 );
 CREATE INDEX unanswered_by_digest ON unanswered (digest, since) WHERE digest IS NOT NULL;

@@ -94,7 +94,9 @@ Table(
     required("polled", Boolean, "false"),  # Its attempt has `remote_jobs`.
     required("crashes", Integer, "0"),  # Workers that died while they held it.
     Column("useless_key", Name),  # It could not poll the job, so others get the next chance.
+    required("is_last", Boolean, "false"),  # Nobody could use the result of another attempt.
     Column("peer", Name),  # The key and session of the dial-out worker that has the job.
+    Column("peer_connection", BigInteger),  # Which of that session's, counted by the peer.
     Index("leases_by_owner", "owner"),
     Index("leases_by_provider", "provider"),
     partial_index("leases_unheld", "started_at", where="token IS NULL"),

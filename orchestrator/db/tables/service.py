@@ -47,6 +47,7 @@ Table(
     required("retries", Integer),
     required("holder", Uuid),  # The latest request that waits for it.
     required("since", Time),
+    Column("left_at", Time),  # When that request hung up, or was told to come back.
     partial_index("unanswered_by_digest", "digest", "since", where="digest IS NOT NULL"),
 )
 

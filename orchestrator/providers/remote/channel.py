@@ -1,7 +1,9 @@
 """Messages, and the bytes that follow them, over a WebSocket. Both ends use it."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -29,13 +31,19 @@ class Channel(Generic[M]):
         self.silence = FIRST_SILENCE
         self._socket = socket
         self._incoming = incoming
-        self._outbox: asyncio.Queue[tuple[Message, Sequence[bytes]]] = asyncio.Queue()
+        self._outbox: deque[tuple[Message, Sequence[bytes]]] = deque()
+        self._has_mail = asyncio.Event()
         self._ending: asyncio.Future[Closed] = asyncio.get_running_loop().create_future()
 
     def send(self, message: Message, blobs: Sequence[bytes] = ()) -> None:
         """Returns at once, so that an end that does not read holds nobody up."""
         if not self._ending.done():
-            self._outbox.put_nowait((message, blobs))
+            self._outbox.append((message, blobs))
+            self._has_mail.set()
+
+    def withdraw(self, task_id: str) -> None:
+        """Drop what has yet to be sent about that job."""
+        self._outbox = deque(each for each in self._outbox if getattr(each[0], "id", "") != task_id)
 
     def close(self, code: int, reason: str) -> None:
         if not self._ending.done():
@@ -51,6 +59,7 @@ class Channel(Generic[M]):
         finally:
             for end in ends:
                 end.cancel()
+            self._outbox.clear()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def receive(self) -> M:
@@ -95,13 +104,22 @@ class Channel(Generic[M]):
             await self._write_next()
 
     async def _write_next(self) -> None:
-        try:
-            async with asyncio.timeout(self.silence / 3):
-                message, blobs = await self._outbox.get()
-        except TimeoutError:
-            message, blobs = Ping(), ()
-        await self._socket.send(message.model_dump_json())
+        if not self._outbox:
+            self._has_mail.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.silence / 3):
+                    await self._has_mail.wait()
+        message, blobs = self._outbox.popleft() if self._outbox else (Ping(), ())
+        await self._send_frame(message.model_dump_json())
         for blob in blobs:
             for start in range(0, len(blob), CHUNK):
-                await self._socket.send(blob[start : start + CHUNK])
+                await self._send_frame(blob[start : start + CHUNK])
                 await asyncio.sleep(0)
+
+    async def _send_frame(self, frame: str | bytes) -> None:
+        try:
+            # Longer than for a read, since much of a buffer must drain before a write goes on.
+            async with asyncio.timeout(4 * self.silence):
+                await self._socket.send(frame)
+        except TimeoutError:
+            raise Closed(Close.SILENT, "the other end has stopped reading") from None

@@ -2,7 +2,6 @@
 
 import time
 
-from orchestrator.domain.failure import Failure
 from orchestrator.routing.failover import CALLERS_FAULTS
 
 FIRST_BENCH, LONGEST_BENCH = 5.0, 600.0
@@ -28,6 +27,10 @@ class Conduct:
         return self._bench > 0
 
     @property
+    def is_failing(self) -> bool:
+        return self._failures > 0
+
+    @property
     def can_be_forgotten(self) -> bool:
         return not self.is_on_trial or time.monotonic() > self._benched_until + LONGEST_BENCH
 
@@ -35,21 +38,12 @@ class Conduct:
         if not self.is_benched:
             self._failures, self._bench = 0, 0.0
 
-    def judge(self, failure: Failure, *, has_company: bool) -> Failure:
-        """Gives the failure as the job is to record it.
-
-        A peer that refuses everything would end every job. Its callers may be right to be refused,
-        though, so that counts only where another peer could do better.
-        """
-        is_refusal = failure.code in CALLERS_FAULTS
-        if is_refusal and has_company and self.is_on_trial:
-            failure = Failure("unavailable", f"a peer on trial refused it: {failure.message}")
-        if has_company or not is_refusal:
-            self._failures += 1
-            if failure.code in _OWN_FAULTS or self._failures >= FAILURES_IN_A_ROW:
-                self.bench(failure.code)
-        failure.isolated = True
-        return failure
+    def failed(self, code: str, *, others_do_well: bool) -> None:
+        """A peer that refuses everything would end every job, but its callers may deserve it."""
+        self._failures += 1
+        is_too_many = self._failures >= FAILURES_IN_A_ROW
+        if code in _OWN_FAULTS or (is_too_many and (others_do_well or code not in CALLERS_FAULTS)):
+            self.bench(code)
 
     def bench(self, why: str) -> None:
         if not self.is_benched:  # Its other jobs may be about to fail for the same cause.

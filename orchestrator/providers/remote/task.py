@@ -25,6 +25,7 @@ class Task:
         self.is_held = is_held
         # The connection has ended, and its peer may have the job.
         self.is_cut_off = False
+        self.has_news = False
         self.heard_at = time.monotonic()
         self.began = self.heard_at - age
         self._channel = channel
@@ -56,7 +57,7 @@ class Task:
     def hear(self, news: wire.Progress | wire.Text | wire.Failed) -> None:
         if not self.is_held or self.has_ended:
             return
-        self.heard_at = time.monotonic()
+        self.has_news, self.heard_at = True, time.monotonic()
         if isinstance(news, wire.Failed):
             self._end(_failure(news))
         elif isinstance(news, wire.Text):
@@ -79,13 +80,14 @@ class Task:
     def finish(self, result: wire.Result, blobs: list[bytes]) -> None:
         self._end((result, blobs))
 
-    def cut_off(self, why: str, grace: float) -> None:
+    def cut_off(self) -> None:
         if not self.is_held:
             self._end(Failure("worker_lost", "its peer left before the job was sent"))
         elif not self.has_ended:
             self.is_cut_off = True
-            lost = Failure("worker_lost", f"its peer did not come back ({why})", lost=True)
-            asyncio.get_running_loop().call_later(grace, self._end, lost)
+
+    def give_up(self, why: str) -> None:
+        self._end(Failure("worker_lost", f"its peer did not come back ({why})", lost=True))
 
     def drop(self) -> None:
         """Nobody waits for it any more."""
@@ -110,8 +112,8 @@ class Task:
     def _pass_on(self, call: Call, news: wire.Progress | wire.Text) -> None:
         if isinstance(news, wire.Progress):
             call.report_progress(news.progress)
-        elif call.kind == "text" and news.index < call.n:
-            call.report_text(news.text, news.index)
+        elif call.kind == "text" and (index := news.index or 0) < call.n:
+            call.report_text(news.text, index)
 
     async def _until_ended(self, entry: RemoteEntry) -> Made | Failure:
         self.heard_at = time.monotonic()
@@ -156,7 +158,7 @@ def _answer(call: Call, result: wire.Result, blobs: list[bytes]) -> Answer:
     )
     # After a colon, a peer's words are kept from the job's owner.
     call.receipt.warnings += [
-        w if w == CUT_OFF else f"the model warns: {w}" for w in result.warnings
+        w if w == CUT_OFF else f"the model warns: {w}" for w in result.warnings or ()
     ]
     if call.kind == "image":
         return Answer(images=list(blobs))

@@ -31,6 +31,7 @@ class Close(IntEnum):
     GOODBYE = 4000
     UNSUITABLE = 4400
     UNAUTHORIZED = 4401
+    UNWANTED = 4404
     SILENT = 4408
     REPLACED = 4409
     MALFORMED = 4422
@@ -62,17 +63,21 @@ class Hello(Message):
     version: int
     # Random, and the same for as long as the peer holds its jobs.
     session: str = Field(pattern=r"^[0-9a-zA-Z_-]{16,64}$")
+    # Rises with each of the session's connections.
+    connection: Count | None = None
     name: Label
     model: Label
     device: Label | None = None
     slots: int = Field(ge=0, le=MAX_SLOTS)
-    holding: list[TaskId] = Field(default=[], max_length=MAX_SLOTS)
+    problem: Words | None = None
+    holding: list[TaskId] | None = Field(default=None, max_length=MAX_SLOTS)
 
 
 class Slots(Message):
     type: Literal["slots"] = "slots"
-    device: Label | None = None
     slots: int = Field(ge=0, le=MAX_SLOTS)
+    device: Label | None = None
+    problem: Words | None = None
 
 
 class Progress(Message):
@@ -84,17 +89,17 @@ class Progress(Message):
 class Text(Message):
     type: Literal["text"] = "text"
     id: TaskId
-    index: int = Field(default=0, ge=0, lt=MAX_OUTPUTS)
+    index: int | None = Field(default=None, ge=0, lt=MAX_OUTPUTS)
     text: str = Field(min_length=1)
 
 
 class Result(Message):
     type: Literal["result"] = "result"
     id: TaskId
-    sizes: list[Annotated[int, Field(ge=1, le=MAX_IMAGE_BYTES)]] = Field(
+    sizes: list[Annotated[int, Field(ge=0, le=MAX_IMAGE_BYTES)]] = Field(
         min_length=1, max_length=MAX_OUTPUTS
     )
-    warnings: list[Words] = Field(default=[], max_length=MAX_WARNINGS)
+    warnings: list[Words] | None = Field(default=None, max_length=MAX_WARNINGS)
     input_tokens: Count | None = None
     output_tokens: Count | None = None
 

@@ -17,7 +17,7 @@ from orchestrator.server.compat.exchange import Exchange
 from orchestrator.server.compat.fields import Fields
 from orchestrator.server.compat.messages import Message, as_request
 from orchestrator.server.compat.models import route_for
-from orchestrator.server.errors import HttpError, translated
+from orchestrator.server.errors import HttpError, invalid, translated
 
 _UNBUFFERED = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
@@ -39,6 +39,7 @@ class Chat(Fields):
         "modalities": ["text"],
         "service_tier": "auto",
         "tool_choice": "none",
+        "parallel_tool_calls": True,
         "store": False,
     }
     unsupported = (
@@ -91,11 +92,13 @@ class Completion(Record):
 async def create_chat_completion(caller: Keyed) -> Response:
     body = await bodies.read(caller.request, Chat)
     route = await route_for(caller, body.model, "text")
+    if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
+        raise invalid("max_tokens", "differs from max_completion_tokens")
     most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     request = as_request(body.messages) | {
         "route": route.name,
         "params": body.params(route) | {"max_tokens": most, "temperature": body.temperature},
-        "metadata": (body.metadata or {}) | body.notes(),
+        "metadata": body.notes() | (body.metadata or {}),
     }
     exchange = await Exchange.begin(caller, request)
     if not body.stream:
@@ -123,15 +126,15 @@ class _Stream:
 
     async def chunks(self, first: Event) -> AsyncIterator[bytes]:
         yield self._text(first)
-        await self._exchange.answered()
+        await self._exchange.keep_to(first.attempt)
         try:
             async for event in self._events:
                 if event.type == "text":
                     yield self._text(event)
-                elif event.type == "restart":
-                    raise await self._interruption()
-                elif event.job:
+                elif event.job and event.job.status == "succeeded":
                     yield self._ending(self._exchange.succeeded(event.job))
+                elif event.job or event.type == "restart":
+                    raise await self._interruption()
         except (HttpError, OrchestratorError) as error:
             yield _frame(translated(error).body)
 
@@ -151,12 +154,10 @@ class _Stream:
         return _frame(self._head | {"choices": [choice]})
 
     async def _interruption(self) -> HttpError:
-        """The protocol cannot take text back. Only a repeat with its key could get the next try."""
-        if not self._exchange.given_key:
+        """The protocol cannot take text back."""
+        if not self._exchange.given_key:  # Its attempt may have failed before it was made the last.
             await self._exchange.caller.client.cancel(self._exchange.job.id)
-        return HttpError(
-            502, "interrupted", "the provider failed part way; discard the text so far"
-        )
+        return HttpError(502, "interrupted", "the job broke off part way; discard the text so far")
 
 
 def _completion(job: Generation) -> Completion:

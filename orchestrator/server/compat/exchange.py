@@ -1,8 +1,10 @@
 """One request in OpenAI's protocol, from its enqueue until its answer has gone out."""
 
+import asyncio
 import hashlib
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeVar, cast
 from uuid import uuid4
 
@@ -15,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from orchestrator.client.backend import Backend
 from orchestrator.client.submission import Submission
 from orchestrator.db import unanswered
-from orchestrator.domain.errors import DatabaseError, Refused
+from orchestrator.domain.errors import DatabaseError, QueueFull, Refused
 from orchestrator.domain.generation import Generation
 from orchestrator.domain.request import DEFAULT_OWNER
 from orchestrator.server.callers import Caller, ask
@@ -23,6 +25,7 @@ from orchestrator.server.errors import FINAL, HttpError, invalid
 from orchestrator.server.views import seen_by
 
 T = TypeVar("T")
+GIVE_UP_TRIES = 1200  # Ten minutes.
 _STATUSES = {
     "invalid_request": 400,
     "content_policy": 400,
@@ -45,9 +48,8 @@ class Exchange:
     @classmethod
     async def begin(cls, caller: Caller, request: Mapping[str, Any]) -> Self:
         self = cls(caller)
-        self.job = await caller.client._with_backend(
-            lambda backend: self._enqueue(backend, request)
-        )
+        enqueue = partial(self._enqueue, request=request)
+        self.job = await caller.client._with_backend(enqueue, store=bool(request.get("inputs")))
         # The hang-up that came before this repeat has cancelled the job with its key.
         while self.given_key and _was_given_up(self.job):
             self.job = await caller.client.retry(self.job.id)
@@ -62,7 +64,7 @@ class Exchange:
         try:
             return await self.caller.unless_gone(work)
         except ClientDisconnect:
-            await ask(self.caller.client, unanswered.give_up_on(self.job.id, self._entry))
+            await self._give_up()
             raise
         except HttpError:
             await self.answered()
@@ -92,6 +94,21 @@ class Exchange:
         with suppress(DatabaseError):  # Upkeep forgets it in a day.
             await ask(self.caller.client, unanswered.answered(self._entry))
 
+    async def keep_to(self, attempt: int | None) -> None:
+        """Its text is going out. Only a repeat with a key could get that of another attempt."""
+        await self.answered()
+        if not self.given_key:
+            with suppress(DatabaseError):
+                await ask(self.caller.client, unanswered.make_last_attempt(self.job.id, attempt))
+
+    async def _give_up(self) -> None:
+        """An outage of the database may be the very reason for the hang-up."""
+        for _ in range(GIVE_UP_TRIES):
+            with suppress(DatabaseError):
+                await ask(self.caller.client, unanswered.give_up_on(self.job.id, self._entry))
+                return
+            await asyncio.sleep(0.5)
+
     def _enqueue(self, backend: Backend, request: Mapping[str, Any]) -> Generation:
         owner, holder = self.caller.key.owner or DEFAULT_OWNER, str(uuid4())
         count = self.caller.request.headers.get("x-stainless-retry-count", "")
@@ -101,6 +118,9 @@ class Exchange:
         self._entry = unanswered.Entry(owner, key, holder)
         try:
             return Submission(backend, [{**request, "owner": owner, "key": key}]).send()[0]
+        except QueueFull:
+            backend.run(unanswered.give_up_on(None, self._entry))
+            raise
         except Refused:
             backend.run(unanswered.answered(self._entry))
             raise

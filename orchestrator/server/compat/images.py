@@ -21,7 +21,12 @@ router = APIRouter(prefix="/images", tags=["OpenAI"])
 
 
 class NewImages(Fields):
-    defaults: ClassVar = dict.fromkeys(("quality", "background", "moderation"), "auto")
+    defaults: ClassVar = {
+        **dict.fromkeys(("quality", "background", "moderation"), "auto"),
+        "output_compression": 100,
+        "partial_images": 0,
+        "input_fidelity": "low",
+    }
     unsupported = ("partial_images", "previous_request_id", "encrypted_edit_state", "svg")
 
     prompt: str
@@ -30,8 +35,6 @@ class NewImages(Fields):
         default=None, description="Left out, each image has both."
     )
     stream: bool | None = Field(default=None, description="Only false.")
-    # Declared, so that in a form too it is a number.
-    output_compression: int | None = None
 
 
 class ImageUrl(bodies.Body):
@@ -85,8 +88,7 @@ async def _make(caller: Caller, body: NewImages, images: dict[str, Any]) -> Resp
     if body.stream:
         raise invalid("stream", "is not supported for images")
     route = await route_for(caller, body.model, "image")
-    params = body.params(route) | {"output_compression": body.output_compression}
-    params["size"] = None if body.size == "auto" else body.size
+    params = body.params(route) | {"size": None if body.size == "auto" else body.size}
     request = {
         "prompt": body.prompt,
         "route": route.name,

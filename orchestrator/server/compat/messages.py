@@ -1,8 +1,9 @@
 """Turns the messages of a chat into a job's prompt, system, history and inputs."""
 
-from typing import Annotated, Any, Literal
+from itertools import count, groupby
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from orchestrator.server.bodies import Body, Image
 from orchestrator.server.errors import invalid
@@ -17,6 +18,12 @@ class Part(Body):
     type: Literal["text", "image_url"]
     text: str = ""
     image_url: ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        if (self.type == "image_url") != bool(self.image_url) or (self.image_url and self.text):
+            raise ValueError(f"a part of the type {self.type} has that field, and no other")
+        return self
 
 
 def _as_parts(content: object) -> object:
@@ -36,7 +43,12 @@ class Message(Body):
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content if part.text)
+        """A job's images come apart from its text, so those inside it leave their numbers there."""
+        parts = [part for part in self.content if part.text or part.image_url]
+        if len(list(groupby(bool(part.image_url) for part in parts))) <= 2:
+            return "\n".join(part.text for part in parts if part.text)
+        numbers = count(1)
+        return "\n".join(part.text or f"[image {next(numbers)}]" for part in parts)
 
     @property
     def images(self) -> list[bytes]:
@@ -68,12 +80,12 @@ def as_request(messages: list[Message]) -> dict[str, Any]:
 
 def _check(where: str, message: Message) -> None:
     for name, value in (message.model_extra or {}).items():
-        if value not in (None, []):
+        if value not in (None, []) and name != "parsed":  # Which only repeats the content.
             raise invalid(f"{where}.{name[:200]}", "is not supported")
     if message.images and message.role != "user":
         raise invalid(where, "has an image, which only a user's message may")
 
 
 def _earlier(message: Message) -> dict[str, Any]:
-    count = {"inputs": len(message.images)} if message.images else {}
-    return {"role": message.role, "content": message.text, **count}
+    inputs = {"inputs": len(message.images)} if message.images else {}
+    return {"role": message.role, "content": message.text, **inputs}

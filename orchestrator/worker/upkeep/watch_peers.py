@@ -1,12 +1,15 @@
-"""Sends away the peers whose keys were revoked, and notices the end of a bench."""
+"""Sends away the peers whose keys were revoked, and ends benches and grace periods."""
 
 import asyncio
+import time
 
 from orchestrator.db import peers as queries
 from orchestrator.db.link import Link
+from orchestrator.domain.errors import DatabaseError
 from orchestrator.worker.peers import Peers
 
 EVERY = 0.5
+STALL = 1.0
 
 
 class WatchPeers:
@@ -17,6 +20,14 @@ class WatchPeers:
 
     async def step(self) -> None:
         await asyncio.sleep(EVERY)
-        self._peers.changed()
         if key_ids := self._peers.key_ids:
-            self._peers.heed(await self._link.run(queries.standing(key_ids, self._worker)), key_ids)
+            asked_at = time.monotonic()
+            try:
+                standing = await self._link.run(queries.standing(key_ids, self._worker))
+            except DatabaseError:
+                self._peers.lost_touch()
+                raise
+            if time.monotonic() - asked_at > STALL:
+                self._peers.lost_touch()
+            self._peers.heed(standing, key_ids)
+        self._peers.changed()
