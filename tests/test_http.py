@@ -1,15 +1,22 @@
 """What every kind shares on the wire: waits, size caps, proxies and downloads."""
 
 import gzip
+import os
+import tempfile
+from contextlib import closing
 from email.utils import formatdate
+from functools import partial
+from pathlib import Path
 from time import time
 
 import pytest
+from PIL import Image
 
 from orchestrator.providers.download import is_public
+from orchestrator.providers.spool import Spool
 from orchestrator.testing import Reply, Simulator
 from tests.support.adapters import direct, failure_of
-from tests.support.samples import picture
+from tests.support.samples import encode, enqueue, picture
 
 
 @pytest.fixture
@@ -130,3 +137,36 @@ def test_which_addresses_are_public():
     disguised = ["::ffff:10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "::a00:1"]
     public = ["93.184.215.14", "2606:2800::1", "64:ff9b::5db8:d70e"]
     assert list(filter(is_public, private + disguised + public)) == public
+
+
+class TestMemory:
+    def test_answers_and_images_that_wait_on_disk_come_back_whole(self, sandbox, monkeypatch):
+        monkeypatch.setattr("orchestrator.providers.http.MOST_ARRIVING_BYTES", -1)
+        monkeypatch.setattr("orchestrator.worker.waiting_room.MOST_BYTES", 1)
+        files, make = [], tempfile.TemporaryFile
+        monkeypatch.setattr(
+            tempfile, "TemporaryFile", lambda **o: files.append(make(**o)) or files[-1]
+        )
+        made = {f"job {n}": [noise(), picture()] for n in range(8)}
+        sandbox.provider.always(lambda call: Reply(images=made[call.prompt]))
+        ids = enqueue(sandbox.client, 8, route="image", n=2)
+        sandbox.drain()
+        stored = {
+            j.prompt: list(map(sandbox.client.read, j.outputs))
+            for j in sandbox.client.wait_many(ids)
+        }
+        assert stored == made
+        assert len(files) > 8 and all(file.closed for file in files)
+
+    @pytest.mark.skipif(not Path("/dev/full").exists(), reason="it stands for a full disk")
+    def test_a_full_disk_loses_nothing(self, monkeypatch):
+        monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "w+b"))
+        with closing(Spool()) as spool:
+            for chunk in (b"one", b"two"):
+                spool.add(chunk)
+                spool.spill()
+            assert spool.read() == b"onetwo"
+
+
+def noise():
+    return encode(Image.frombytes("RGB", (400, 400), os.urandom(480_000)))

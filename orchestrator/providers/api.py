@@ -15,7 +15,14 @@ from orchestrator.domain.request import MAX_IMAGE_BYTES
 from orchestrator.providers.adapter import Adapter
 from orchestrator.providers.call import Call, InputImage
 from orchestrator.providers.entries import HttpEntry
-from orchestrator.providers.http import GATEWAY_TIMEOUTS, HEADERS, OnEvent, Reply, code_for_status
+from orchestrator.providers.http import (
+    GATEWAY_TIMEOUTS,
+    HEADERS,
+    OnEvent,
+    Reply,
+    Request,
+    code_for_status,
+)
 
 MAX_TEXT_BYTES = 16_000_000
 # A stream wraps each token in a few hundred bytes.
@@ -153,21 +160,20 @@ class HttpAdapter(Adapter):
         related = any(url.host.endswith(f".{d}") and self.entry.is_at(d) for d in domains)
         return url if not url.userinfo and (same or (related and url.scheme == "https")) else None
 
-    def _request(self, method: str, url: httpx.URL, content: Content) -> httpx.Request:
+    def _request(self, method: str, url: httpx.URL, content: Content) -> Request:
         given = {**content.get("headers", {}), **self.entry.headers}
         headers = HEADERS | {name.lower(): value for name, value in given.items()}
         if traceparent := tracing.of_attempt.get():
             headers["traceparent"] = traceparent
         if self.secret and self.entry.auth_header:
-            headers[self.entry.auth_header] = self.secret
+            headers[self.entry.auth_header.lower()] = self.secret
         elif self.secret:
-            headers |= self.credentials(self.secret)
+            headers |= {n.lower(): value for n, value in self.credentials(self.secret).items()}
         if "json" in content:
             headers["content-type"] = "application/json"
-            return httpx.Request(method, url, headers=headers, content=to_json(content["json"]))
-        request = httpx.Request(method, url, headers=headers, files=_parts(content) or None)
-        request.read()
-        return request
+            return Request(method, url, headers, to_json(content["json"]))
+        form = httpx.Request(method, url, headers=headers, files=_parts(content) or None)
+        return Request(method, url, form.headers, form.read())
 
 
 def at(value: Any, *path: str) -> Any:

@@ -10,7 +10,7 @@ import httpx
 
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.request import MAX_IMAGE_BYTES
-from orchestrator.providers.http import HEADERS, Http, Reply
+from orchestrator.providers.http import HEADERS, Http, Reply, Request
 
 MAX_REDIRECTS = 5
 # The image is paid for, so a failed download is tried again for about as long as links last.
@@ -75,7 +75,7 @@ async def _get(http: Http, url: httpx.URL, trusted: Collection[str], timeout: fl
         raise _refused("is not an HTTP URL")
     url = url.copy_with(userinfo=b"", fragment=None)
     if host_and_port(url) in trusted:
-        return await http.send(httpx.Request("GET", url, headers=HEADERS), timeout, MAX_IMAGE_BYTES)
+        return await http.send(Request("GET", url, HEADERS), timeout, MAX_IMAGE_BYTES)
     *others, last = await _public_addresses(url)
     for address in others:
         try:
@@ -86,13 +86,13 @@ async def _get(http: Http, url: httpx.URL, trusted: Collection[str], timeout: fl
     return await http.send(pinned_request(url, last), timeout, MAX_IMAGE_BYTES)
 
 
-def pinned_request(url: httpx.URL, address: str) -> httpx.Request:
+def pinned_request(url: httpx.URL, address: str) -> Request:
     """Connects to the very address that was checked, since a second look-up could differ."""
-    return httpx.Request(
+    return Request(
         "GET",
         url.copy_with(host=address),
         headers=HEADERS | {"Host": url.netloc.decode()},
-        extensions={"sni_hostname": url.raw_host.decode()} if url.scheme == "https" else None,
+        server_name=url.raw_host.decode() if url.scheme == "https" else None,
     )
 
 

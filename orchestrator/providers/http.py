@@ -2,27 +2,32 @@
 
 import asyncio
 import json
+import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, closing
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from functools import cached_property, lru_cache
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
+import yarl
 from httpx_sse import EventSource
 from pydantic_core import from_json
 
 from orchestrator.domain.failure import Code, Failure
+from orchestrator.providers.spool import Spool
 
 CONNECT_TIMEOUT = 10.0
 # Shorter than servers' usual five seconds. A request sent on a connection that the server is
 # just closing would be an attempt with an unknown outcome.
-_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=4)
+KEEP_ALIVE = 4.0
+# For all of the answers that are arriving. Beyond it, large ones go to disk until they are whole.
+MOST_ARRIVING_BYTES, SMALL_BYTES = 64_000_000, 200_000
 HEADERS = {"user-agent": "generation-orchestrator", "accept-encoding": "identity"}
 _MAX_ERROR_BYTES = 1_000_000
 _NEVER_SENT = (
@@ -52,6 +57,15 @@ class NotListening(Failure):
     """The machine is there, and no server runs on that port."""
 
 
+class Request(NamedTuple):
+    method: str
+    url: httpx.URL
+    headers: Mapping[str, str]
+    body: bytes = b""
+    # The name that the certificate must have, where the URL holds an address.
+    server_name: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     status: int
@@ -63,7 +77,7 @@ class Reply:
 
     @property
     def ok(self) -> bool:
-        return 200 <= self.status < 300
+        return _is_success(self.status)
 
     def json(self) -> Any:
         """The parsed body, or None where it is not JSON."""
@@ -81,45 +95,79 @@ class Http:
     """Follows no redirect and keeps no cookie, so credentials go only where they are put."""
 
     def __init__(self) -> None:
-        self._transports: dict[str | None, AiohttpTransport] = {}
+        self._session: aiohttp.ClientSession | None = None
         self._proxies = getproxies()
+        self._arriving = 0
 
     async def send(
         self,
-        request: httpx.Request,
+        request: Request,
         timeout: float,
         max_bytes: int,
         on_head: Callable[[Mapping[str, str]], None] | None = None,
         on_event: OnEvent | None = None,
     ) -> Reply:
         """`timeout` bounds the whole exchange, so that a dripping answer ends too."""
-        request.extensions["timeout"] = {"connect": min(CONNECT_TIMEOUT, timeout / 2)}
-        response = None
+        status = None
         try:
-            async with asyncio.timeout(timeout):
-                response = await self._transport(request.url).handle_async_request(request)
-                headers = dict(response.headers.items())  # httpx's own are slow to look in.
+            async with asyncio.timeout(timeout), self._open(request, timeout) as response:
+                status = response.status
+                headers = {name.lower(): value for name, value in response.headers.items()}
                 if on_head:
                     on_head(headers)
-                return await _read(response, headers, max_bytes, on_event)
-        except TimeoutError:
-            raise Failure("timeout", f"no answer within {timeout:g} s", lost=True) from None
-        except (httpx.HTTPError, aiohttp.ClientError, OSError) as error:
-            raise _network_failure(error, request.url, response) from None
+                chunks = _capped(_decoded(response, headers), max_bytes, status)
+                is_stream = headers.get("content-type", "").startswith("text/event-stream")
+                async with aclosing(chunks):
+                    if on_event and is_stream and _is_success(status):
+                        await _hand_over_events(chunks, on_event)
+                        return Reply(status, headers, b"", streamed=True)
+                    return Reply(status, headers, await self._gather(chunks))
+        except (aiohttp.ClientError, httpx.HTTPError, OSError) as error:
+            if isinstance(error, TimeoutError) and not isinstance(error, _NEVER_SENT):
+                raise Failure("timeout", f"no answer within {timeout:g} s", lost=True) from None
+            raise _network_failure(error, request.url, status) from None
 
     async def close(self) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
+        if self._session:
+            await self._session.close()
 
-    def _transport(self, url: httpx.URL) -> AiohttpTransport:
+    def _open(
+        self, request: Request, timeout: float
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        self._session = self._session or _new_session()
+        url = _parsed(str(request.url))
+        return self._session.request(
+            request.method,
+            url,
+            headers=request.headers,
+            data=request.body or None,
+            allow_redirects=False,
+            timeout=_connect_within(min(CONNECT_TIMEOUT, timeout / 2)),
+            ssl=self._trust if url.scheme == "https" else True,
+            server_hostname=request.server_name,
+            proxy=self._proxy_for(request.url) if self._proxies else None,
+        )
+
+    def _proxy_for(self, url: httpx.URL) -> str | None:
         proxy = self._proxies.get(url.scheme)
-        if proxy and proxy_bypass(url.netloc.decode()):
-            proxy = None
-        if proxy not in self._transports:
-            self._transports[proxy] = AiohttpTransport(
-                limits=_LIMITS, proxy=httpx.Proxy(proxy) if proxy else None
-            )
-        return self._transports[proxy]
+        return None if not proxy or proxy_bypass(url.netloc.decode()) else proxy
+
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        return httpx.create_ssl_context()
+
+    async def _gather(self, chunks: AsyncIterator[bytes]) -> bytes:
+        with closing(Spool()) as spool:
+            try:
+                async for chunk in chunks:
+                    self._arriving -= spool.in_memory
+                    spool.add(chunk)
+                    if self._arriving > MOST_ARRIVING_BYTES and spool.in_memory > SMALL_BYTES:
+                        spool.spill()
+                    self._arriving += spool.in_memory
+                return spool.read()
+            finally:
+                self._arriving -= spool.in_memory
 
 
 def code_for_status(status: int) -> Code:
@@ -146,31 +194,53 @@ def cut_short() -> Failure:
     return Failure("bad_output", "the answer was cut short", lost=True)
 
 
-async def _read(
-    response: httpx.Response, headers: Mapping[str, str], max_bytes: int, on_event: OnEvent | None
-) -> Reply:
-    is_stream = headers.get("content-type", "").startswith("text/event-stream")
-    try:
-        _choose_chunk_size(response, headers.get("content-encoding", "identity").lower())
-        async with aclosing(_capped(response, max_bytes)) as chunks:
-            if on_event and is_stream and response.is_success:
-                await _hand_over_events(chunks, on_event)
-                return Reply(response.status_code, headers, b"", streamed=True)
-            body = b"".join([chunk async for chunk in chunks])
-    finally:
-        await response.aclose()
-    return Reply(response.status_code, headers, body)
+def _is_success(status: int) -> bool:
+    return 200 <= status < 300
 
 
-async def _capped(response: httpx.Response, max_bytes: int) -> AsyncGenerator[bytes, None]:
+def _new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
+        auto_decompress=False,
+    )
+
+
+@lru_cache(maxsize=256)
+def _parsed(url: str) -> yarl.URL:
+    return yarl.URL(url, encoded=True)
+
+
+@lru_cache(maxsize=256)
+def _connect_within(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(connect=seconds)
+
+
+def _decoded(response: aiohttp.ClientResponse, headers: Mapping[str, str]) -> AsyncIterable[bytes]:
+    """The cap is checked between chunks, so no chunk may inflate far beyond it."""
+    encoding = headers.get("content-encoding", "identity").lower()
+    if encoding == "identity":
+        return response.content.iter_any()
+    if encoding not in ("gzip", "deflate"):
+        raise Failure("bad_output", f"the answer has the encoding {encoding!r}", billed="maybe")
+    small_chunks = response.content.iter_chunked(16_000)
+    return httpx.Response(
+        200, headers={"content-encoding": encoding}, content=small_chunks
+    ).aiter_bytes()
+
+
+async def _capped(
+    chunks: AsyncIterable[bytes], max_bytes: int, status: int
+) -> AsyncGenerator[bytes, None]:
     size = 0
-    async for chunk in response.aiter_bytes():
+    async for chunk in chunks:
         size += len(chunk)
-        if response.is_success and size > max_bytes:
+        if size > max_bytes and _is_success(status):
             message = f"the answer is larger than {max_bytes // 1_000_000} MB"
             raise Failure("bad_output", message, billed="maybe")
         yield chunk
-        if not response.is_success and size > _MAX_ERROR_BYTES:
+        if size > _MAX_ERROR_BYTES and not _is_success(status):
             return
 
 
@@ -182,18 +252,7 @@ async def _hand_over_events(chunks: AsyncIterator[bytes], on_event: OnEvent) -> 
                 return
 
 
-def _choose_chunk_size(response: httpx.Response, encoding: str) -> None:
-    """The cap is checked between chunks, so no chunk may inflate far beyond it."""
-    if encoding == "identity":
-        # The transport's 16 kB would take an image through several generators hundreds of times.
-        response.stream.CHUNK_SIZE = 4_000_000  # type: ignore[union-attr]
-    elif encoding not in ("gzip", "deflate"):
-        raise Failure("bad_output", f"the answer has the encoding {encoding!r}", billed="maybe")
-
-
-def _network_failure(error: Exception, url: httpx.URL, response: httpx.Response | None) -> Failure:
-    # The transport calls a dropped connection a ConnectError too. Only the cause tells them apart.
-    cause = error.__cause__ if isinstance(error, httpx.HTTPError) else error
+def _network_failure(cause: Exception, url: httpx.URL, status: int | None) -> Failure:
     if isinstance(cause, _NEVER_SENT):
         where = f"cannot connect to {url.netloc.decode()}"
         inner = getattr(cause, "os_error", None)
@@ -201,11 +260,11 @@ def _network_failure(error: Exception, url: httpx.URL, response: httpx.Response 
             return NotListening("unavailable", f"{where}: connection refused")
         reason = "timed out" if isinstance(cause, TimeoutError) else inner or type(cause).__name__
         return Failure("unavailable", f"{where}: {reason}")
-    if response is None:
+    if status is None:
         return Failure("unavailable", "the connection was lost before an answer came", lost=True)
-    if response.is_success:
+    if _is_success(status):
         return cut_short()
-    return Failure(code_for_status(response.status_code), f"HTTP {response.status_code}")
+    return Failure(code_for_status(status), f"HTTP {status}")
 
 
 def seconds(value: str, unit: float = 1) -> float | None:

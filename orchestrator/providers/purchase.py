@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.lease import RemoteJob
@@ -58,14 +57,18 @@ class Purchase:
     def answer_so_far(self) -> Answer | None:
         return parts.joined_answer(self._parts)
 
+    def let_go_of_images(self) -> None:
+        """Once its answer has been taken, so that whoever has that can free them."""
+        for part in self._parts:
+            if isinstance(part.result, Answer):
+                part.result.images = []
+
     def receipt(self) -> Receipt:
         whole, scrubber = parts.joined_receipt(self._parts), self._holder.provider().scrubber
-        return replace(
-            whole,
-            request_id=whole.request_id and scrubber.one_line(whole.request_id),
-            usage=scrubber.figures(whole.usage),
-            warnings=[scrubber.one_line(warning) for warning in whole.warnings],
-        )
+        whole.request_id = whole.request_id and scrubber.one_line(whole.request_id)
+        whole.usage = scrubber.figures(whole.usage)
+        whole.warnings = [scrubber.one_line(warning) for warning in whole.warnings]
+        return whole
 
     async def run(self) -> Answer:
         """Raises `Failure` only where no call gave anything."""

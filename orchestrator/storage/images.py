@@ -96,15 +96,24 @@ def _shrink(data: bytes, info: ImageInfo, quick: QuickPng | None) -> Any:
     if quick and is_png and (smaller := quick.shrink(data, THUMBNAIL_EDGE)) is not None:
         return smaller.thumbnail_image(THUMBNAIL_EDGE, size="down")
     if info.mime_type == "image/jpeg":
-        image = pyvips.Image.new_from_buffer(data, "", access="sequential", fail_on="error")
-        if image.interpretation == "cmyk" and not image.get_typeof("icc-profile-data"):
-            # Converted as browsers do it. libvips would assume a printing press, and look dull.
-            light = image.invert()
-            rgb = (light[:3] * light[3] / 255).cast("uchar").copy(interpretation="srgb")
-            return rgb.thumbnail_image(THUMBNAIL_EDGE, size="down")
+        return _small_jpeg(data, info).thumbnail_image(THUMBNAIL_EDGE, size="down")
     return pyvips.Image.thumbnail_buffer(
         data, THUMBNAIL_EDGE, size="down", option_string="fail_on=error"
     )
+
+
+def _small_jpeg(data: bytes, info: ImageInfo) -> Any:
+    """The decoder's own scaling is good enough to go all the way, which libvips does not ask."""
+    factors = (n for n in (8, 4, 2) if max(info.width, info.height) >= n * THUMBNAIL_EDGE)
+    shrink = next((n for n in factors if n <= min(info.width, info.height)), 1)
+    image = pyvips.Image.new_from_buffer(
+        data, "", access="sequential", fail_on="error", shrink=shrink
+    )
+    if image.interpretation != "cmyk" or image.get_typeof("icc-profile-data"):
+        return image
+    # Converted as browsers do it. libvips would assume a printing press, and look dull.
+    light = image.invert()
+    return (light[:3] * light[3] / 255).cast("uchar").copy(interpretation="srgb")
 
 
 def _as_srgb(image: Any) -> Any:

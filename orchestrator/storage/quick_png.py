@@ -5,10 +5,11 @@ the judge of an image: whatever it does not shrink is left to libvips.
 """
 
 import os
+import pickle
+import socket
 import subprocess
 import sys
 from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class QuickPng:
         if needs_more or header.bands != len(mode) or header.width * header.height > MOST_PIXELS:
             return None
         factor = max(max(header.width, header.height) // edge, 1)
-        shrunk = self._ask((mode, header.width, header.height, factor), data)
+        shrunk = self._ask(data, mode, (header.width, header.height), factor)
         return shrunk and pyvips.Image.new_from_memory(*shrunk, len(mode), "uchar").copy(
             interpretation="srgb"
         )
@@ -48,14 +49,12 @@ class QuickPng:
             while True:
                 self._idle.pop().close()
 
-    def _ask(self, shape: tuple[str, int, int, int], data: bytes) -> Any:
+    def _ask(self, *request: object) -> Any:
         helper = None
         try:
             helper = self._take()
-            helper.line.send(shape)
-            helper.line.send_bytes(data)
-            shrunk = helper.line.recv()
-        except (OSError, EOFError):
+            shrunk = helper.ask(request)
+        except (OSError, EOFError, pickle.UnpicklingError):
             if helper:
                 helper.close()
             return None
@@ -73,7 +72,9 @@ class QuickPng:
 
 class _Helper:
     def __init__(self) -> None:
-        self.line, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        with ours:
+            self._line = ours.makefile("rwb")
         # By its path, so that it loads nothing else of this package.
         command = [sys.executable, "-P", str(Path(__file__).with_name("png_helper.py"))]
         with theirs:
@@ -87,7 +88,13 @@ class _Helper:
                 start_new_session=True,  # Out of reach of Ctrl-C.
             )
 
+    def ask(self, request: object) -> object:
+        pickle.dump(request, self._line)
+        self._line.flush()
+        return pickle.load(self._line)
+
     def close(self) -> None:
-        self.line.close()
         self._process.kill()
         self._process.wait()
+        with suppress(OSError):
+            self._line.close()

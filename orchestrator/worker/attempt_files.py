@@ -35,15 +35,21 @@ class AttemptFiles:
     async def mask(self, work: Work) -> bytes | None:
         return await self._read(keys.mask_key(work.owner, self._lease.id)) if work.mask else None
 
-    async def store(
-        self, work: Work, images: list[bytes | str], warnings: list[str]
-    ) -> list[Output]:
+    async def store(self, work: Work, images: list[bytes], warnings: list[str]) -> list[Output]:
         """Decode, thumbnail and upload. An image that does not decode adds a warning."""
+        if not images:
+            return []
+        async with self._objects.waiting_room.turn(images):
+            return await self._store(work, images, warnings)
+
+    async def delete_outputs(self) -> None:
+        await self._objects.delete(self._uploaded)
+
+    async def _store(self, work: Work, images: list[bytes], warnings: list[str]) -> list[Output]:
         lease = self._lease
         outputs: list[Output] = []
         uploads: list[Upload] = []
         for data in images:
-            assert isinstance(data, bytes)
             try:
                 info, thumbnail = await self._objects.decode(data)
             except BadImage as problem:
@@ -57,15 +63,11 @@ class AttemptFiles:
                 Upload(key, data, info.mime_type),
                 Upload(thumbnail_key, thumbnail, "image/webp"),
             ]
-        if images and not outputs:
+        if not outputs:
             raise Failure("bad_output", warnings[-1], billed="maybe")
-        if uploads:
-            # Never interrupted: a thread that is still uploading could outlast the clean-up.
-            await asyncio.gather(*map(self._upload, uploads))
+        # Never interrupted: a thread that is still uploading could outlast the clean-up.
+        await asyncio.gather(*map(self._upload, uploads))
         return outputs
-
-    async def delete_outputs(self) -> None:
-        await self._objects.delete(self._uploaded)
 
     async def _upload(self, upload: Upload) -> None:
         self._uploaded.append(upload.key)

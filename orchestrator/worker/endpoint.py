@@ -14,7 +14,7 @@ from orchestrator.db.link import Link
 from orchestrator.db.webhooks import Result
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.generation import Generation
-from orchestrator.providers.http import HEADERS, Http
+from orchestrator.providers.http import HEADERS, Http, Request
 from orchestrator.routing import signing
 from orchestrator.worker.patience import log, wait_for
 
@@ -125,7 +125,7 @@ class Endpoint:
 async def _send(http: Http, job: Generation, entry: dict[str, Any], keys: Sequence[bytes]) -> None:
     """Raises `Failure` unless the status is 2xx: an `isolated` one where there was an answer."""
     headers, body = signing.message(job, keys, time.time())
-    request = httpx.Request("POST", entry["url"], headers=HEADERS | headers, content=body)
+    request = Request("POST", httpx.URL(entry["url"]), HEADERS | headers, body)
     head: dict[str, str] = {}
     try:
         reply = await http.send(request, entry["timeout"], MAX_ANSWER_BYTES, head.update)

@@ -14,6 +14,7 @@ from orchestrator.storage import images
 from orchestrator.storage.quick_png import QuickPng
 from orchestrator.storage.store import ObjectMissing, Store
 from orchestrator.worker.patience import Trouble, log
+from orchestrator.worker.waiting_room import WaitingRoom
 
 T = TypeVar("T")
 TRANSFER_THREADS = 32
@@ -31,6 +32,7 @@ class Objects:
         self._store = store
         self._transfers = ThreadPoolExecutor(TRANSFER_THREADS, "orchestrator-store")
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "orchestrator-image")
+        self.waiting_room = WaitingRoom()
         self._quick_png = QuickPng()
         self._failing: set[str] = set()
         self._proven = False

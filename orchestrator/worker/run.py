@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable
 from functools import partial
+from typing import cast
 
 from orchestrator.db.connection import DataRefused
 from orchestrator.domain.failure import Failure
@@ -107,8 +108,10 @@ class Run:
         try:
             answer = await self._answer(batch)
             work = self._work
-            assert work
-            images = await self._files.store(work, answer.images, self._receipt.warnings)
+            assert work and self._purchase
+            self._purchase.let_go_of_images()
+            made = cast(list[bytes], answer.images)  # Every link has been fetched by now.
+            images = await self._files.store(work, made, self._receipt.warnings)
             if self._lost:
                 raise LeaseLost
             return outcome.succeeded(
