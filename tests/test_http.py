@@ -1,5 +1,6 @@
 """What every kind shares on the wire: waits, size caps, proxies and downloads."""
 
+import asyncio
 import gzip
 import os
 import tempfile
@@ -9,13 +10,17 @@ from functools import partial
 from pathlib import Path
 from time import time
 
+import httpx
 import pytest
 from PIL import Image
 
+from orchestrator.domain.failure import Failure
 from orchestrator.providers.download import is_public
+from orchestrator.providers.http import Http, Request
 from orchestrator.providers.spool import Spool
 from orchestrator.testing import Reply, Simulator
 from tests.support.adapters import direct, failure_of
+from tests.support.nginx import nginx
 from tests.support.samples import encode, enqueue, picture
 
 
@@ -170,3 +175,23 @@ class TestMemory:
 
 def noise():
     return encode(Image.frombytes("RGB", (400, 400), os.urandom(480_000)))
+
+
+def test_https_needs_a_certificate_that_is_trusted_and_names_the_host(
+    simulator, tmp_path, monkeypatch
+):
+    async def status(port, name=None):
+        http, url = Http(), httpx.URL(f"https://127.0.0.1:{port}/p/v1/models")
+        try:
+            return (await http.send(Request("GET", url, {}, server_name=name), 30, 10_000)).status
+        except Failure as failure:
+            return failure.code, failure.lost
+        finally:
+            await http.close()
+
+    simulator.provider("p")
+    with nginx(tmp_path, [httpx.URL(simulator.url).port] * 2) as (port, certificate):
+        assert asyncio.run(status(port)) == ("unavailable", False)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert asyncio.run(status(port)) == 200
+        assert asyncio.run(status(port, "another.invalid")) == ("unavailable", False)

@@ -1,8 +1,6 @@
 """Commands that run the system, and look at it as a whole."""
 
-import gc
 import logging
-import sys
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any
@@ -11,6 +9,7 @@ import typer
 
 from orchestrator.cli.output import AsJson, print_json, print_table
 from orchestrator.cli.webhooks import print_webhooks
+from orchestrator.domain.errors import ConfigError
 from orchestrator.domain.words import duration
 from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, DEFAULT_METRICS_HOST
 
@@ -43,6 +42,9 @@ def worker(
     route: Annotated[
         list[str] | None, typer.Option(help="Serve only this route. Repeatable.")
     ] = None,
+    processes: Annotated[
+        int, typer.Option(min=1, max=256, help="Workers to run, each with all of these options.")
+    ] = 1,
     local: Local = None,
     drain: Annotated[bool, typer.Option("--drain", help="Exit when no job is left.")] = False,
     metrics_port: Annotated[
@@ -54,25 +56,26 @@ def worker(
     log_level: Annotated[Level, typer.Option(case_sensitive=False)] = Level.INFO,
 ) -> None:
     """Claim and run jobs until SIGTERM."""
-    from orchestrator import tracing
-    from orchestrator.cli.logs import log_to_stderr
-    from orchestrator.worker.worker import Worker
+    from orchestrator.cli.supervisor import Plan, Supervisor
 
-    log_to_stderr(logging.getLevelNamesMapping()[log_level.name], as_json=not sys.stderr.isatty())
-    tracing.export_if_asked("orchestrator-worker")
-    # With hundreds of jobs in flight, the default of 700 has the collector walk them all the time.
-    gc.freeze()
-    gc.set_threshold(10_000, 3, 3)
-    worker = Worker(
-        concurrency=concurrency,
-        lease=lease,
-        grace=grace,
-        routes=route,
-        local=local,
-        metrics_port=metrics_port,
-        metrics_host=metrics_host,
-    )
-    worker.run(drain=drain)
+    if local and processes > 1:
+        raise ConfigError(
+            "each process would load the model; set the provider's `processes` instead"
+        )
+    options = {
+        "concurrency": concurrency,
+        "lease": lease,
+        "grace": grace,
+        "routes": route,
+        "local": local,
+        "metrics_port": metrics_port,
+        "metrics_host": metrics_host,
+    }
+    plan = Plan(options, drain, logging.getLevelNamesMapping()[log_level.name])
+    if processes == 1:
+        plan.worker().run(drain=drain)
+    else:
+        Supervisor(plan).run(processes)
 
 
 def status(as_json: AsJson = False) -> None:

@@ -1,7 +1,6 @@
 """Commands for the HTTP service and its keys."""
 
 import logging
-import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,13 +33,11 @@ def serve(
 ) -> None:
     """Serve the HTTP API and the dashboard until SIGTERM."""
     need_server_extra()
-    from orchestrator import tracing
-    from orchestrator.cli.logs import log_to_stderr
+    from orchestrator.cli.daemon import set_up_daemon
     from orchestrator.server import create_app
     from orchestrator.server.serving import Service
 
-    log_to_stderr(logging.INFO, as_json=not sys.stderr.isatty())
-    tracing.export_if_asked("orchestrator-serve")
+    set_up_daemon("serve", logging.INFO)
     Service(create_app(), host, port).run()
 
 

@@ -1,0 +1,112 @@
+"""Runs a worker in this process, or one in each of several."""
+
+import multiprocessing
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import uvloop
+
+from orchestrator.cli.daemon import set_up_daemon
+from orchestrator.cli.logs import log_to_stderr
+from orchestrator.domain.errors import OrchestratorError
+from orchestrator.worker.patience import log
+from orchestrator.worker.worker import STOP_SIGNALS, Worker
+
+RESTART_AFTER = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Those of `Worker`.
+    options: dict[str, Any]
+    drain: bool
+    log_level: int
+
+    def worker(self) -> Worker:
+        set_up_daemon("worker", self.log_level)
+        return Worker(**self.options)
+
+    def for_process(self, number: int) -> "Plan":
+        port = self.options["metrics_port"]
+        return replace(self, options=self.options | {"metrics_port": port and port + number})
+
+
+class Supervisor:
+    """Replaces a process that crashes. An expected error in one stops them all, and is raised."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._children: dict[Connection, tuple[int, Any]] = {}
+        self._is_stopping = False
+        self._error: OrchestratorError | None = None
+
+    def run(self, count: int) -> None:
+        log_to_stderr(self._plan.log_level, as_json=not sys.stderr.isatty())
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: self._stop())
+        for place in range(count):
+            self._start(place)
+        while self._children:
+            ended = wait(list(self._children))
+            self._reap(next(line for line in self._children if line in ended))
+        if self._error:
+            raise self._error
+
+    def _start(self, place: int) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        arguments = self._plan.for_process(place), theirs
+        process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
+        with theirs:
+            process.start()
+        self._children[ours] = place, process
+        if self._is_stopping:
+            ours.send("stop")
+
+    def _stop(self) -> None:
+        """As with one process, the second time gives up the calls in flight."""
+        self._is_stopping = True
+        for line in list(self._children):
+            with suppress(OSError):
+                line.send("stop")
+
+    def _reap(self, line: Connection) -> None:
+        place, process = self._children.pop(line)
+        with line, suppress(EOFError, OSError):
+            error = line.recv()
+            self._error = self._error or error
+        process.join()
+        if self._error and not self._is_stopping:
+            self._stop()
+        elif process.exitcode and not self._is_stopping:
+            log.error("a worker process died", extra={"pid": process.pid, "code": process.exitcode})
+            time.sleep(RESTART_AFTER)
+            self._start(place)
+
+
+def _work(plan: Plan, parent: Connection) -> None:
+    # A terminal or systemd signals every process, and the parent's word would then be a second.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        worker = plan.worker()
+        threading.Thread(target=_obey, args=(parent, worker), daemon=True).start()
+        uvloop.run(worker.run_async(drain=plan.drain))
+    except OrchestratorError as error:
+        parent.send(error)
+
+
+def _obey(parent: Connection, worker: Worker) -> None:
+    was_told = False
+    with suppress(EOFError, OSError):
+        while parent.recv():
+            was_told = True
+            worker.stop()
+    if not was_told:  # The parent was killed.
+        worker.stop()
