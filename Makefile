@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-models bench bench-batching bench-crowd lint format postgres s3 browser nginx
+.PHONY: install demo test test-models bench bench-batching bench-crowd bench-wide lint format postgres s3 browser nginx
 
 install: $(VENV)/.base postgres
 
@@ -24,6 +24,9 @@ bench-batching: $(VENV)/.dev $(VENV)/peers/.done postgres
 
 bench-crowd: $(VENV)/.dev postgres
 	$(BIN)/python -m benchmarks.crowd
+
+bench-wide: $(VENV)/.dev postgres
+	$(BIN)/python -m benchmarks.wide
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

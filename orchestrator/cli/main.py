@@ -19,6 +19,7 @@ from orchestrator.cli import (
     setup,
     webhooks,
 )
+from orchestrator.cli.garbage import collect_garbage_seldom
 from orchestrator.cli.output import say
 from orchestrator.domain.errors import ConfigError, InvalidRequest, NotFound, OrchestratorError
 
@@ -72,6 +73,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def main() -> None:
+    collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # Whatever the locale.
     for number in (signal.SIGTERM, signal.SIGHUP):

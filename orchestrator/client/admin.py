@@ -7,7 +7,6 @@ import httpx
 from orchestrator.client.backend import Backend
 from orchestrator.db import fleet, schema, webhooks
 from orchestrator.domain.errors import ConfigError, NotFound, unknown_name
-from orchestrator.providers.kinds import KINDS
 from orchestrator.routing import routes_file
 from orchestrator.routing.changes import describe_changes
 
@@ -40,6 +39,8 @@ def read_routes(path: Path) -> routes_file.Config:
 
 
 def parse_routes(text: str, folder: Path) -> routes_file.Config:
+    from orchestrator.providers.kinds import KINDS  # Loads aiohttp.
+
     config = routes_file.parse(text, KINDS, folder)
     # Workers run from any folder. `~` is left for each of them to expand.
     for name, entry in config.providers.items():

@@ -9,6 +9,12 @@ from orchestrator.db.query import Query, all_of, first, first_json
 PAGE = 1000
 _LAST_CODE = """(SELECT error ->> 'code' FROM orchestrator.calls
                  WHERE generation_id = g.id ORDER BY number DESC LIMIT 1)"""
+# A lane starts with its snapshot's id, which spares a look at every other route's jobs.
+_ON_ROUTE = {
+    "g": "g.route = %(route)s",
+    "live": """split_part(live.lane, ':', 1) = ANY (ARRAY(
+        SELECT id::text FROM orchestrator.snapshots WHERE spec ->> 'route' = %(route)s))""",
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ def _conditions(wanted: Filter, table: str, moment: str) -> str:
         {
             f"{table}.id > %(after)s::uuid AND {table}.id < %(before)s::uuid": True,
             f"{table}.owner = %(owner)s": wanted.owner,
-            "g.route = %(route)s": wanted.route,
+            _ON_ROUTE[table]: wanted.route,
             f"%(error_code)s IN (g.error ->> 'code', {_LAST_CODE})": wanted.error_code,
             f"g.{moment} >= {since}": wanted.since is not None,
         }

@@ -22,6 +22,9 @@ _SIGNATURES = {
 }
 _QUARTER_TURNS = range(5, 9)  # Values of the EXIF orientation.
 
+# No image comes twice, so the cache would only keep the last hundred in memory.
+pyvips.cache_set_max(0)
+
 
 class BadImage(ValueError):
     """The message completes the sentence "The image ..."."""

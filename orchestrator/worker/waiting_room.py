@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 
 from orchestrator.providers.spool import Spool
 
-MOST_BYTES = 400_000_000
+MOST_BYTES = 256_000_000
 
 
 class WaitingRoom:
