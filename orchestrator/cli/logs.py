@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from orchestrator.cli.output import printable
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_encode = json.JSONEncoder(default=str).encode
 
 
 class _Formatter(logging.Formatter):
@@ -23,12 +24,15 @@ class _Formatter(logging.Formatter):
         level, event = record.levelname.lower(), record.getMessage()
         if self._as_json:
             time = moment.isoformat(timespec="milliseconds")
-            return json.dumps({"time": time, "level": level, "event": event, **fields}, default=str)
+            return _encode({"time": time, "level": level, "event": event, **fields})
         pairs = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
         return printable(f"{moment.astimezone():%H:%M:%S} {level:7} {event}  {pairs}")
 
 
 def log_to_stderr(level: int, *, as_json: bool) -> None:
+    # No line shows these, and a worker writes one for each job. The logging HOWTO names them.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))

@@ -1,7 +1,7 @@
 """Splits a job into the calls that its member needs, and puts their results together again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
@@ -42,17 +42,13 @@ def firsts(member: Member, n: int) -> range:
 
 def split(call: Call) -> list[Part]:
     starts = firsts(call.member, call.n)
-    calls = (
-        replace(
-            call,
-            params=params_for(call.params, first, min(starts.step, call.n - first)),
-            first=first,
-            id=str(uuid4()),
-            receipt=Receipt(),
-        )
-        for first in starts
-    )
-    return [Part(*numbered) for numbered in enumerate(calls)]
+    parts = []
+    for number, first in enumerate(starts):
+        params = params_for(call.params, first, min(starts.step, call.n - first))
+        # Spelled out, since `replace` is several times slower.
+        same = call.kind, call.member, call.prompt, params, call.inputs, call.mask, call.feed
+        parts.append(Part(number, Call(*same, first=first, id=str(uuid4()))))
+    return parts
 
 
 def joined_answer(parts: Sequence[Part]) -> Answer | None:

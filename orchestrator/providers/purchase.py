@@ -66,7 +66,7 @@ class Purchase:
     def receipt(self) -> Receipt:
         whole, scrubber = parts.joined_receipt(self._parts), self._holder.provider().scrubber
         whole.request_id = whole.request_id and scrubber.one_line(whole.request_id)
-        whole.usage = scrubber.figures(whole.usage)
+        whole.usage = whole.usage and scrubber.figures(whole.usage)
         whole.warnings = [scrubber.one_line(warning) for warning in whole.warnings]
         return whole
 

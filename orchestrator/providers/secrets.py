@@ -18,6 +18,7 @@ _SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _MAX_LINE = 700
 _MAX_FIGURES = 16_000
+_encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 
 class MissingKey(Exception):
@@ -90,7 +91,7 @@ class Scrubber:
     def figures(self, usage: dict[str, Any] | None) -> dict[str, Any] | None:
         """The provider's own figures, unless they hold anything that could not be stored."""
         try:
-            text = json.dumps(usage, allow_nan=False, ensure_ascii=False)
+            text = _encode(usage)
         except (TypeError, ValueError, RecursionError):
             return None
         nesting = text.count("{") + text.count("[")

@@ -77,6 +77,10 @@ BEGIN
     PERFORM pg_notify('orchestrator_fleet', '');
 END $$;
 
+-- Whether a success could change it.
+CREATE FUNCTION has_memory(c circuits) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN c.recent <> '{}' OR c.paused_at IS NOT NULL;
+
 -- Applies one attempt's result, where `cause` is NULL for a success.
 CREATE FUNCTION record_result(l leases, cause jsonb, named_wait float8) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -90,7 +94,7 @@ BEGIN
         SELECT * FROM circuits
         WHERE provider = l.provider AND model = l.model AND key_id IN ('*', l.key_id)
           -- A success at a healthy provider locks and writes nothing.
-          AND (cause IS NOT NULL OR l.probe OR recent <> '{}' OR paused_at IS NOT NULL)
+          AND (cause IS NOT NULL OR l.probe OR has_memory(circuits))
         ORDER BY key_id FOR UPDATE
     LOOP
         IF code = 'rate_limited' AND c.key_id = '*' THEN

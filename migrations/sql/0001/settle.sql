@@ -55,6 +55,7 @@ BEGIN
     RETURN total;
 END $$;
 
+-- All that follows from an attempt, but for writing down its result and its job's.
 CREATE FUNCTION end_lease(l leases, s settlement) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     refusals integer;
@@ -79,23 +80,8 @@ BEGIN
         FROM circuits WHERE provider = l.provider AND model = l.model AND key_id = '*';
     END IF;
 
-    IF refusals IS NOT NULL THEN
-        l.attempts := l.attempts - 1;
-    ELSE
-        UPDATE calls
-        SET outcome = s.outcome, counted = s.counted, billed = s.billed, cost = s.cost,
-            cost_status = s.cost_status, outputs = s.outputs_made, input_tokens = s.input_tokens,
-            output_tokens = s.output_tokens, latency_ms = s.latency_ms, error = s.attempt_error,
-            usage = s.usage, request_id = coalesce(s.request_id, request_id)
-        WHERE generation_id = l.id AND number = l.attempts;
-    END IF;
-
-    IF s.status IS NOT NULL THEN
-        UPDATE generations
-        SET final_status = s.status, finished_at = clock_timestamp(), error = s.error,
-            outputs = s.outputs, warnings = s.warnings
-        WHERE id = l.id;
-    ELSE
+    IF s.status IS NULL THEN
+        l.attempts := l.attempts - (refusals IS NOT NULL)::integer;
         INSERT INTO queue (id, lane, priority, owner, ready_at, attempts, spent, deadline,
                            quotes, expires_at, parked_until)
         VALUES (l.id, s.lane, l.priority, l.owner,
@@ -108,6 +94,29 @@ BEGIN
     END IF;
 END $$;
 
+-- The row of a refusal that was folded is gone by now, and so is left out.
+CREATE FUNCTION write_results(results settlement[], attempts integer[]) RETURNS uuid[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    finished uuid[];
+BEGIN
+    UPDATE calls c
+    SET outcome = s.outcome, counted = s.counted, billed = s.billed, cost = s.cost,
+        cost_status = s.cost_status, outputs = s.outputs_made, input_tokens = s.input_tokens,
+        output_tokens = s.output_tokens, latency_ms = s.latency_ms, error = s.attempt_error,
+        usage = s.usage, request_id = coalesce(s.request_id, c.request_id)
+    FROM unnest(results) WITH ORDINALITY s
+    WHERE c.generation_id = s.id AND c.number = attempts[s.ordinality];
+    WITH ended AS (
+        UPDATE generations g
+        SET final_status = s.status, finished_at = clock_timestamp(), error = s.error,
+            outputs = s.outputs, warnings = s.warnings
+        FROM unnest(results) s WHERE g.id = s.id AND s.status IS NOT NULL
+        RETURNING g.id)
+    SELECT coalesce(array_agg(id), '{}') INTO finished FROM ended;
+    RETURN finished;
+END $$;
+
 -- Ends the leases whose tokens still hold. Returns the places, from 0, of the settlements that
 -- can never take effect. One that did so in a call whose answer was lost is not among them.
 CREATE FUNCTION settle(settlements json) RETURNS json LANGUAGE plpgsql AS $$
@@ -115,8 +124,12 @@ DECLARE
     batch settlement[] := ARRAY(
         SELECT s FROM json_populate_recordset(NULL::settlement, settlements) s);
     held record;
+    s settlement;
+    member text[];
+    is_calm boolean;
     applied integer[] := '{}';
-    finished uuid[] := '{}';
+    attempts integer[] := '{}';
+    results settlement[] := '{}';
     ended leases[] := '{}';
 BEGIN
     -- By provider and model, which is the order that every worker locks circuits in.
@@ -127,19 +140,29 @@ BEGIN
             RETURNING l, place)
         SELECT * FROM gone ORDER BY (l).provider, (l).model, place
     LOOP
-        IF (held.l).is_last AND batch[held.place].status IS NULL THEN
-            batch[held.place].status := 'failed';
-            batch[held.place].error := jsonb_build_object('code', 'failover_exhausted', 'message',
-                'its stream broke off: ' || (batch[held.place].attempt_error ->> 'message'));
+        s := batch[held.place];
+        IF member IS DISTINCT FROM ARRAY[(held.l).provider, (held.l).model] THEN
+            member := ARRAY[(held.l).provider, (held.l).model];
+            is_calm := NOT EXISTS (SELECT FROM circuits c WHERE provider = (held.l).provider
+                                     AND model = (held.l).model AND has_memory(c));
         END IF;
-        PERFORM end_lease(held.l, batch[held.place]);
+        IF (held.l).is_last AND s.status IS NULL THEN
+            s.status := 'failed';
+            s.error := jsonb_build_object('code', 'failover_exhausted', 'message',
+                                          'its stream broke off: ' || (s.attempt_error ->> 'message'));
+        END IF;
+        -- Nothing else follows from a plain success at a healthy provider.
+        is_calm := is_calm AND s.outcome = 'succeeded' AND NOT (held.l).probe;
+        IF NOT is_calm OR ((held.l).polled AND NOT s.remote_ended) THEN
+            PERFORM end_lease(held.l, s);
+        END IF;
         applied := applied || held.place;
+        attempts := attempts || (held.l).attempts;
+        results := results || s;
         ended := ended || held.l;
-        IF batch[held.place].status IS NOT NULL THEN
-            finished := finished || (held.l).id;
-        END IF;
     END LOOP;
-    PERFORM announce_finished(finished), book(ended);
+    PERFORM announce_finished(write_results(results, attempts));
+    PERFORM book(ended);
     IF cardinality(applied) = cardinality(batch) THEN
         RETURN '[]';
     END IF;
