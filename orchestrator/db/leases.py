@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from pydantic import ConfigDict, TypeAdapter
+
 from orchestrator.db.connection import DataRefused
 from orchestrator.db.jobs import id_array
 from orchestrator.db.query import Query, dump, first, first_json
@@ -11,6 +13,8 @@ from orchestrator.domain.generation import Record
 from orchestrator.domain.lease import HandedBack, Lease, Settlement
 from orchestrator.routing.fleet import Advert
 from orchestrator.routing.selection import Offer
+
+_SETTLEMENTS = TypeAdapter(list[Settlement], config=ConfigDict(defer_build=True))
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,10 @@ def load_work(ids: Collection[str], token: str) -> Query[dict[str, str]]:
     return Query(sql, lambda rows: {row[:36]: row[36:] for row in rows}, params)
 
 
-def settle(settlements: Sequence[Settlement]) -> Query[list[int]]:
+def settle(settlements: list[Settlement]) -> Query[list[int]]:
     """Gives the indexes of the settlements that can never take effect."""
     try:
-        encoded = dump(settlements)
+        encoded = _SETTLEMENTS.dump_json(settlements, exclude_none=True).decode()
     except ValueError as error:
         raise DataRefused(f"a value cannot be written as JSON: {error}") from error
     return Query(

@@ -14,7 +14,8 @@ from orchestrator.worker.options import Options
 from orchestrator.worker.view import View
 
 # The answer must fit in a socket's buffer, or a frozen worker would hold the claim's lock.
-MAX_BATCH = 128
+# At this size small requests come with it too, which saves a round trip.
+MAX_BATCH = 64
 IDLE_POLL = 1.0
 # A limit, a pause or a back-off ends with no notification.
 BLOCKED_POLL = 0.1
