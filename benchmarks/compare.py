@@ -32,9 +32,11 @@ TIMED = {
     "Enqueue 100,000 at once": (workloads.bulk_enqueue, (*BOTH, "pgq")),
     "Enqueue to provider call when idle": (workloads.idle_latency, BOTH),
     "OpenAI-compatible chat": (workloads.chat, BOTH),
+    "Text from a dial-out worker": (workloads.through_a_peer, ("ours",)),
 }
-# These are mostly waiting, and run once.
+# These are mostly waiting or counting, and run once.
 STRESSED = {
+    "PostgreSQL's time": (workloads.database_time, ("ours",)),
     "2,000 slow calls in flight": (workloads.slow_calls, BOTH),
     "500 image replies at once": (workloads.burst_of_images, BOTH),
     "A 60 s outage": (workloads.outage, BOTH),

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import aiohttp
+import psycopg
 import uvloop
 
 from benchmarks.trial import WARM_UP
@@ -83,6 +84,34 @@ async def _ask(url, key, count, callers):
     async with aiohttp.ClientSession(headers={"authorization": f"Bearer {key}"}) as session:
         await asyncio.gather(*(caller(session) for _ in range(callers)))
     return time.perf_counter() - started
+
+
+def database_time(trial):
+    """PostgreSQL's own count, which leaves commits out. The claim's share is under one lock."""
+    with psycopg.connect(trial.database, autocommit=True) as connection:
+        connection.execute(f"ALTER DATABASE {connection.info.dbname} SET track_functions = pl")
+    throughput("nothing", {"ours": 40_000})(trial)
+    total = "SELECT sum(total_time) / 40 FROM pg_stat_user_functions WHERE funcname IN ({})"
+    parts = {"enqueue": "'submit'", "claim": "'claim', 'load_work'", "result": "'settle'"}
+    return {f"{part}, µs a job": trial.sql(total.format(names)) for part, names in parts.items()}
+
+
+def through_a_peer(trial):
+    port = free_port()
+    with trial.running("serve", port), trial.running("connect", port):
+        trial.run("enqueue_many", "remote", WARM_UP)
+        trial.wait()
+        trial.run("enqueue_many", "remote", 10_000)
+        trial.wait()
+        took = trial.sql(f"""SELECT extract(epoch FROM max(finished_at) - min(finished_at))::float8
+                             FROM (SELECT * FROM orchestrator.jobs ORDER BY id OFFSET {WARM_UP}) timed""")
+        trial.run("enqueue_each", "remote", 50, 0.05)
+        trial.wait()
+    assert trial.succeeded() == WARM_UP + 10_050
+    lone = trial.sql("""SELECT percentile_cont(0.5) WITHIN GROUP (
+                            ORDER BY date_part('epoch', finished_at - created_at) * 1000)
+                        FROM (SELECT * FROM orchestrator.jobs ORDER BY id DESC LIMIT 50) last""")
+    return {"jobs/s": 10_000 / took, "one at a time, ms": lone}
 
 
 def slow_calls(trial):

@@ -31,6 +31,7 @@ streaming = { kind = "openai", base_url = "{provider}" }
 whole = { kind = "openai", base_url = "{provider}", stream = false }
 fal = { kind = "fal", base_url = "{provider}" }
 nothing = { kind = "nothing" }
+peers = { kind = "remote" }
 
 [routes]
 image = { kind = "image", members = [{ provider = "whole", model = "m" }] }
@@ -38,6 +39,7 @@ text = { kind = "text", members = [{ provider = "whole", model = "m" }] }
 streamed = { kind = "text", members = [{ provider = "streaming", model = "m" }] }
 polled = { kind = "text", members = [{ provider = "fal", model = "some/llm" }] }
 nothing = { kind = "text", members = [{ provider = "nothing", model = "m" }] }
+remote = { kind = "text", members = [{ provider = "peers" }] }
 """
 
 
@@ -70,6 +72,13 @@ def work(concurrency=None):
 
 def serve(port):
     sys.argv[1:] = ["serve", "--port", port]
+    main()
+
+
+def connect(port):
+    os.environ["ORCHESTRATOR_WORKER_KEY"] = client.create_key(worker="peers").secret
+    model = ["--model", "echo:Echo", "--device", "cpu", "--max-batch", "32"]
+    sys.argv[1:] = ["connect", f"ws://127.0.0.1:{port}", *model]
     main()
 
 

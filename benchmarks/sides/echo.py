@@ -1,0 +1,8 @@
+"""A model that takes no time."""
+
+from orchestrator import LocalModel
+
+
+class Echo(LocalModel):
+    def generate(self, batch):
+        return [request.prompt for request in batch]
