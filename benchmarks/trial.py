@@ -27,6 +27,7 @@ class Side:
     # Queries. The bare loop has no database.
     any_unfinished: str = ""
     succeeded: str = ""
+    queued: str = ""
 
     @property
     def command(self):
@@ -41,6 +42,7 @@ def sides(peers_python):
             """(SELECT 1 FROM orchestrator.leases LIMIT 1)
                UNION (SELECT 1 FROM orchestrator.queue ORDER BY id DESC LIMIT 1)""",
             "SELECT count(*) FROM orchestrator.jobs WHERE status = 'succeeded'",
+            "SELECT count(*) FROM orchestrator.queue",
         ),
         Side(
             "baseline",
@@ -49,12 +51,14 @@ def sides(peers_python):
                WHERE status IN ('todo', 'doing') AND task_name <> 'rescue' LIMIT 1""",
             """SELECT count(*) FROM procrastinate_jobs
                WHERE status = 'succeeded' AND task_name <> 'rescue'""",
+            "SELECT count(*) FROM procrastinate_jobs",
         ),
         Side(
             "pgq",
             peers_python,
             "SELECT 1 FROM pgqueuer ORDER BY id DESC LIMIT 1",
             "SELECT count(*) FROM pgqueuer_log WHERE status = 'successful'",
+            "SELECT count(*) FROM pgqueuer",
         ),
         Side("bare", sys.executable),
     )
@@ -72,6 +76,7 @@ class Trial:
             "PROVIDER": provider,
             "BUCKET": self.bucket.name,
         }
+        self._processes = []
         if side.succeeded:
             self.run("set_up")
         self.set(delay=0, down=0, gather=0)
@@ -89,9 +94,11 @@ class Trial:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         command = [*self.side.command, *map(str, arguments)]
         with subprocess.Popen(command, env=self.env, **quiet) as process:
+            self._processes.append(process)
             try:
                 yield process
             finally:
+                self._processes.remove(process)
                 process.terminate()
 
     @contextmanager
@@ -119,6 +126,7 @@ class Trial:
         """Gives the time when no job was left."""
         with psycopg.connect(self.database, autocommit=True) as connection:
             while connection.execute(self.side.any_unfinished).fetchone():
+                assert any(p.poll() is None for p in self._processes), "its worker has exited"
                 meanwhile()
                 time.sleep(0.05)
         return time.time()

@@ -1,5 +1,7 @@
 """Times every command, client method, endpoint and page, with 100 jobs and with a million.
 
+The measurements themselves add about 200 jobs to each.
+
 python -m benchmarks.wide [SCALE]
 """
 
@@ -37,7 +39,7 @@ CHAT = {"model": "text", "messages": [{"role": "user", "content": "a fox"}]}
 CALLS = {
     "enqueue": lambda s: s.client.enqueue("a fox", route="down"),
     "enqueue with an input": lambda s: s.client.enqueue("x", route="down", inputs=[picture()]),
-    "enqueue_many of 100": lambda s: s.enqueue(["other"] * 100, "down"),
+    "enqueue_many of 3": lambda s: s.enqueue(["other"] * 3, "down"),
     "estimate": lambda s: s.client.estimate([{"prompt": "x", "route": "down"}]),
     "get": lambda s, done: s.client.get(done.id),
     "wait": lambda s, done: s.client.wait(done.id),
@@ -55,7 +57,7 @@ CALLS = {
     "erase": lambda s, cancelled: s.client.erase(cancelled.id),
     "erase an owner": lambda s, cancelled: s.client.erase(owner=cancelled.owner),
     "cancel_many by owner": lambda s, queued: s.client.cancel_many(owner=queued.owner),
-    "cancel_many by route": lambda s: s.client.cancel_many(route="text"),
+    "cancel_many on an empty route": lambda s: s.client.cancel_many(route="text"),
     "retry_many of a day, dry": lambda s: s.client.retry_many(since=DAY, dry_run=True),
     "usage by provider": lambda s: s.client.usage(by=["provider"]),
     "usage of an owner": lambda s: s.client.usage(owner=OWNER),

@@ -39,11 +39,14 @@ def throughput(kind, counts, objects_each=0):
 
 def single_enqueues(trial):
     times = trial.run("enqueue_each", "text", 3001, 0)
+    assert trial.sql(trial.side.queued) == 3001
     return {"jobs/s": 3000 / (times[-1] - times[0])}
 
 
 def bulk_enqueue(trial):
-    return {"jobs/s": 100_000 / trial.run("enqueue_many", "text", 100_000)[0]}
+    [seconds] = trial.run("enqueue_many", "text", 100_000)
+    assert trial.sql(trial.side.queued) == 100_000
+    return {"jobs/s": 100_000 / seconds}
 
 
 def idle_latency(trial):
@@ -103,8 +106,8 @@ def through_a_peer(trial):
         trial.wait()
         trial.run("enqueue_many", "remote", 10_000)
         trial.wait()
-        took = trial.sql(f"""SELECT extract(epoch FROM max(finished_at) - min(finished_at))::float8
-                             FROM (SELECT * FROM orchestrator.jobs ORDER BY id OFFSET {WARM_UP}) timed""")
+        took = trial.sql("""SELECT date_part('epoch', max(finished_at) - min(finished_at))
+            FROM (SELECT * FROM orchestrator.jobs ORDER BY id DESC LIMIT 10000) timed""")
         trial.run("enqueue_each", "remote", 50, 0.05)
         trial.wait()
     assert trial.succeeded() == WARM_UP + 10_050
@@ -162,8 +165,8 @@ def _peak_megabytes(pid):
 
 
 def outage(trial):
-    """Ten jobs a second for 65 s. The provider is down from the 3rd second to the 63rd."""
-    with trial.warm_worker(), trial.running("enqueue_each", "text", 650, 0.1) as load:
+    """Ten jobs a second for 62 s. The provider is down from the 3rd second to the 63rd."""
+    with trial.warm_worker(), trial.running("enqueue_each", "text", 620, 0.1) as load:
         time.sleep(3)
         trial.set(down=1)
         time.sleep(60)
@@ -172,7 +175,7 @@ def outage(trial):
         load.wait()
         finished = trial.wait()
     return {
-        "failed jobs": 650 + WARM_UP - trial.succeeded(),
+        "failed jobs": 620 + WARM_UP - trial.succeeded(),
         "wasted calls": sum(refused for _, refused in trial.calls()),
         "seconds to catch up": finished - back,
     }
@@ -193,7 +196,7 @@ def killed_worker(kind):
                     finished = trial.wait()
         assert trial.succeeded() == 100 + WARM_UP
         return {
-            "seconds to recover": finished - killed,
+            "seconds to the last job's end": finished - killed,
             "calls paid twice": len(trial.calls()) - 100,
         }
 

@@ -1,6 +1,7 @@
 """What every kind shares on the wire: waits, size caps, proxies and downloads."""
 
 import asyncio
+import base64
 import gzip
 import os
 import tempfile
@@ -195,3 +196,27 @@ def test_https_needs_a_certificate_that_is_trusted_and_names_the_host(
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         assert asyncio.run(status(port)) == 200
         assert asyncio.run(status(port, "another.invalid")) == ("unavailable", False)
+
+
+def test_odd_bytes_in_headers_and_in_a_proxys_password(monkeypatch):
+    heard = []
+
+    async def answer(reader, writer):
+        heard.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(
+            b"HTTP/1.1 302 Found\r\nLocation: /caf\xe9\r\nA: 1\r\nA: 2\r\nContent-Length: 0\r\n\r\n"
+        )
+        writer.close()
+
+    async def ask():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as proxy:
+            address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+            monkeypatch.setenv("http_proxy", f"http://ann:p%E2%82%ACss@{address}")
+            http = Http()
+            reply = await http.send(Request("GET", httpx.URL(f"http://{address}/"), {}), 30, 100)
+            await http.close()
+            return reply.headers
+
+    headers = asyncio.run(ask())
+    assert (headers["location"], headers["a"]) == ("/café", "1, 2")
+    assert base64.b64encode("ann:p€ss".encode()) in heard[0]

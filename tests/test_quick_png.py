@@ -1,6 +1,7 @@
 """The quick way to a PNG's thumbnail must agree with libvips, on good images and bad."""
 
 import random
+import signal
 import struct
 import zlib
 from contextlib import closing
@@ -82,10 +83,12 @@ def test_damage_gets_the_same_verdict(quick):
     assert verdict(damaged[0], quick) == "is damaged or cut short"
 
 
-def test_a_helper_that_dies_costs_no_image(quick):
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_helper_that_dies_or_hangs_costs_no_image(quick, fate, monkeypatch):
+    monkeypatch.setattr("orchestrator.storage.quick_png.PATIENCE", 3)
     data = png(scene())
     first = images.decode(data, quick)
-    quick._idle[0]._process.kill()
+    quick._idle[0]._process.send_signal(fate)
     assert images.decode(data, quick)[0] == first[0]
     assert images.decode(data, quick) == first
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 from orchestrator.testing import Gate, Reply
 from tests.local.stage import is_alive
@@ -63,3 +64,22 @@ def test_an_error_is_told_once_with_its_exit_code(sandbox, client, cli):
     sandbox.apply(routes("a", a='api_key_env = "UNSET_KEY"'))
     client.enqueue("x")
     assert "UNSET_KEY" in cli("worker", "--processes", 2, "--drain", code=1).stderr.splitlines()[-1]
+
+
+def test_a_death_during_the_stop_is_told(sandbox, client, cli):
+    sandbox.provider.always(Reply(gate=Gate()))
+    job, parent = client.enqueue("x", route="text"), cli.start("worker", "--processes", 2)
+    sandbox.provider.wait_for_calls(1)
+    parent.signal(signal.SIGTERM)
+    parent.wait_for("finishing the jobs")
+    os.kill(int(client.get(job.id).attempts[0].worker.split("-")[-2]), signal.SIGKILL)
+    assert parent.exit_code() == 1 and "died" in parent.lines[-1]
+
+
+def test_ctrl_c_while_they_start_leaves_no_traceback(cli):
+    parent = cli.start("worker", "--processes", 2)
+    listed = Path(f"/proc/{parent.popen.pid}/task/{parent.popen.pid}/children")
+    until(lambda: len(listed.read_text().split()) > 2)
+    for pid in (*map(int, listed.read_text().split()), parent.popen.pid):
+        os.kill(pid, signal.SIGINT)
+    assert parent.exit_code() == 0 and "Traceback" not in "".join(parent.lines)

@@ -1,4 +1,4 @@
-"""The limit: our libraries in a loop, with no queue, no failover and no records."""
+"""Our libraries in a loop, 32 jobs at once, with no queue, no failover and no records."""
 
 import asyncio
 import time

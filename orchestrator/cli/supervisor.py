@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -43,14 +44,14 @@ class Supervisor:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._children: dict[Connection, tuple[int, Any]] = {}
-        self._is_stopping = False
+        self._signals = 0
         self._error: OrchestratorError | None = None
 
     def run(self, count: int) -> None:
         log_to_stderr(self._plan.log_level, as_json=not sys.stderr.isatty())
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: self._stop())
+                signal.signal(number, lambda *_: self._on_signal())
         for place in range(count):
             self._start(place)
         while self._children:
@@ -63,18 +64,26 @@ class Supervisor:
         ours, theirs = multiprocessing.Pipe()
         arguments = self._plan.for_process(place), theirs
         process = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
-        with theirs:
-            process.start()
+        resource_tracker.ensure_running()  # Or starting it would undo the mask.
+        # The child inherits the mask, and so hears no signal before it can ignore them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            with theirs:
+                process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         self._children[ours] = place, process
-        if self._is_stopping:
-            ours.send("stop")
+        self._tell_if_stopping()
 
-    def _stop(self) -> None:
-        """As with one process, the second time gives up the calls in flight."""
-        self._is_stopping = True
-        for line in list(self._children):
+    def _on_signal(self) -> None:
+        self._signals += 1
+        self._tell_if_stopping()
+
+    def _tell_if_stopping(self) -> None:
+        """As with one process, only a second signal gives up the calls in flight."""
+        for line in list(self._children) if self._signals or self._error else ():
             with suppress(OSError):
-                line.send("stop")
+                line.send(self._signals > 1)
 
     def _reap(self, line: Connection) -> None:
         place, process = self._children.pop(line)
@@ -82,18 +91,23 @@ class Supervisor:
             error = line.recv()
             self._error = self._error or error
         process.join()
-        if self._error and not self._is_stopping:
-            self._stop()
-        elif process.exitcode and not self._is_stopping:
+        if process.exitcode:
             log.error("a worker process died", extra={"pid": process.pid, "code": process.exitcode})
-            time.sleep(RESTART_AFTER)
-            self._start(place)
+            if self._signals or self._error:
+                self._error = self._error or OrchestratorError(
+                    "a worker process died as it stopped"
+                )
+            else:
+                time.sleep(RESTART_AFTER)
+                self._start(place)
+        self._tell_if_stopping()
 
 
 def _work(plan: Plan, parent: Connection) -> None:
     # A terminal or systemd signals every process, and the parent's word would then be a second.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         worker = plan.worker()
         threading.Thread(target=_obey, args=(parent, worker), daemon=True).start()
@@ -103,10 +117,11 @@ def _work(plan: Plan, parent: Connection) -> None:
 
 
 def _obey(parent: Connection, worker: Worker) -> None:
-    was_told = False
+    """Each message says to stop, and whether to do so now. So does the parent's death."""
     with suppress(EOFError, OSError):
-        while parent.recv():
-            was_told = True
-            worker.stop()
-    if not was_told:  # The parent was killed.
-        worker.stop()
+        parent.poll(None)
+    worker.stop()
+    with suppress(EOFError, OSError):
+        while not parent.recv():
+            pass
+        worker.stop(now=True)

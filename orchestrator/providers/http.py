@@ -112,7 +112,7 @@ class Http:
         try:
             async with asyncio.timeout(timeout), self._open(request, timeout) as response:
                 status = response.status
-                headers = {name.lower(): value for name, value in response.headers.items()}
+                headers = _headers_of(response)
                 if on_head:
                     on_head(headers)
                 chunks = _capped(_decoded(response, headers), max_bytes, status)
@@ -148,9 +148,9 @@ class Http:
             proxy=self._proxy_for(request.url) if self._proxies else None,
         )
 
-    def _proxy_for(self, url: httpx.URL) -> str | None:
+    def _proxy_for(self, url: httpx.URL) -> yarl.URL | None:
         proxy = self._proxies.get(url.scheme)
-        return None if not proxy or proxy_bypass(url.netloc.decode()) else proxy
+        return None if not proxy or proxy_bypass(url.netloc.decode()) else _proxy_url(proxy)
 
     @cached_property
     def _trust(self) -> ssl.SSLContext:
@@ -215,6 +215,20 @@ def _parsed(url: str) -> yarl.URL:
 @lru_cache(maxsize=256)
 def _connect_within(seconds: float) -> aiohttp.ClientTimeout:
     return aiohttp.ClientTimeout(connect=seconds)
+
+
+def _proxy_url(proxy: str) -> yarl.URL:
+    """aiohttp sends credentials in Latin-1, so each byte of their UTF-8 is given as a character."""
+    url = yarl.URL(proxy)
+    user, password = (part and part.encode().decode("latin-1") for part in (url.user, url.password))
+    return url.with_user(user).with_password(password) if user else url
+
+
+def _headers_of(response: aiohttp.ClientResponse) -> dict[str, str]:
+    headers = {name.lower(): value for name, value in response.headers.items()}
+    if len(headers) == len(response.headers) and all(map(str.isascii, headers.values())):
+        return headers
+    return dict(httpx.Headers(response.raw_headers).items())  # Slower, but it joins and decodes.
 
 
 def _decoded(response: aiohttp.ClientResponse, headers: Mapping[str, str]) -> AsyncIterable[bytes]:

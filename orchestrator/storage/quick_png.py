@@ -17,6 +17,7 @@ import pyvips
 
 # Below this the gain is less than the round trip. Above that, libvips needs far less memory.
 LEAST_BYTES, MOST_PIXELS = 200_000, 17_000_000
+PATIENCE = 30.0
 _BANDS = {b"\x08\x02\0\0\0": "RGB", b"\x08\x06\0\0\0": "RGBA"}  # At 8 bits, and not interlaced.
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 
@@ -74,6 +75,7 @@ class _Helper:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with ours:
+            ours.settimeout(PATIENCE)
             self._line = ours.makefile("rwb")
         # By its path, so that it loads nothing else of this package.
         command = [sys.executable, "-P", str(Path(__file__).with_name("png_helper.py"))]

@@ -43,10 +43,11 @@ class Options:
         concurrency = self.concurrency or DEFAULT_CONCURRENCY
         needed = concurrency + OTHER_DESCRIPTORS
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft == resource.RLIM_INFINITY or soft >= needed * 2:
+        # Where that is allowed, also for downloads, idle connections and answers that wait on disk.
+        ample = needed * 8
+        if soft == resource.RLIM_INFINITY or soft >= ample:
             return
-        # Twice over where that is allowed, for downloads and for idle connections.
-        allowed = needed * 2 if hard == resource.RLIM_INFINITY else min(needed * 2, hard)
+        allowed = ample if hard == resource.RLIM_INFINITY else min(ample, hard)
         if allowed < needed:
             raise ConfigError(
                 f"a concurrency of {concurrency} needs {needed} open files, but the limit is "

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing
+from itertools import accumulate, pairwise
 
 from orchestrator.providers.spool import Spool
 
@@ -32,13 +33,14 @@ class WaitingRoom:
         return not self._held or self._held + size <= MOST_BYTES
 
     async def _wait_on_disk(self, images: list[bytes], size: int) -> None:
-        with ExitStack() as stack:
-            spools = [stack.enter_context(closing(Spool())) for _ in images]
-            for spool in spools:
+        ends = list(accumulate(map(len, images), initial=0))
+        with closing(Spool()) as spool:  # One for the job, since each takes a file descriptor.
+            while images:
                 spool.add(images.pop(0))
-                spool.spill()
+            spool.spill()
             async with self._line:
                 while not self._fits(size):
                     self._freed.clear()
                     await self._freed.wait()
-            images += [spool.read() for spool in spools]
+            data = spool.read()
+        images += [data[start:end] for start, end in pairwise(ends)]
