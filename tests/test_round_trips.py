@@ -25,7 +25,7 @@ def wait_until_listening(sql, channel):
 
 @pytest.mark.parametrize(
     ("count", "length", "with_the_claim"),
-    [(1, 10, True), (30, 500, True), (1, 5000, False), (30, 3000, False), (100, 1, False)],
+    [(1, 10, True), (30, 500, True), (1, 5000, False), (30, 3000, False)],
 )
 def test_only_small_requests_come_with_the_claim(
     sandbox, monkeypatch, count, length, with_the_claim

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import openai
+import psycopg
 import pytest
 
 from orchestrator.testing import Gate, Reply
@@ -63,6 +64,21 @@ def test_equal_requests_each_keep_their_own_job(ai, sandbox, client, sql, workin
     # Those were answered, so this is the retry of a request that never arrived.
     until(lambda: not sql("SELECT 1 FROM orchestrator.unanswered"))
     assert as_a_retry(ai).id not in {answer.id for answer in answers}
+
+
+def test_a_retry_waits_for_a_hang_up_that_is_being_recorded(ai, sandbox, client, sql, working):
+    sandbox.provider.always(Reply(gate=(gate := Gate())))
+    blocked = """SELECT 1 FROM pg_stat_activity
+                 WHERE datname = current_database() AND wait_event = 'transactionid'"""
+    with request_on_the_wire(ai), ThreadPoolExecutor(1) as thread:
+        sandbox.provider.wait_for_calls(1)
+        with psycopg.connect(sandbox.database_url) as hanging_up:
+            hanging_up.execute("UPDATE orchestrator.unanswered SET left_at = now()")
+            retry = thread.submit(as_a_retry, ai)
+            until(lambda: sql(blocked) or len(client.list()) > 1)
+        until(lambda: sql("SELECT 1 FROM orchestrator.unanswered WHERE retries > 0"))
+        gate.open()
+        assert [retry.result().id] == [job.id for job in client.list()]
 
 
 @pytest.mark.parametrize("first_try", ["refused", "cancelled"])

@@ -12,10 +12,12 @@ DECLARE
 BEGIN
     SET LOCAL synchronous_commit = off;  -- The enqueue that follows flushes it.
     IF chosen IS NULL AND its_retries > 0 THEN
+        -- Equal retries take turns, and wait for a row that a hang-up has locked. To skip it is to buy again.
+        PERFORM pg_advisory_xact_lock(hashtextextended(encode(its_digest, 'hex'), 0));
         SELECT key INTO chosen FROM unanswered
         WHERE digest = its_digest AND retries < its_retries
           AND coalesce(left_at > now() - interval '5 min', since > now() - interval '1 h')
-        ORDER BY left_at IS NULL, retries DESC, left_at DESC, since DESC LIMIT 1 FOR UPDATE SKIP LOCKED;
+        ORDER BY left_at IS NULL, retries DESC, left_at DESC, since DESC LIMIT 1 FOR UPDATE;
     END IF;
     chosen := coalesce(chosen, 'request:' || its_holder);
     INSERT INTO unanswered
