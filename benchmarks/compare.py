@@ -37,7 +37,8 @@ TIMED = {
 # These are mostly waiting or counting, and run once.
 STRESSED = {
     "PostgreSQL's time": (workloads.database_time, ("ours",)),
-    "2,000 slow calls in flight": (workloads.slow_calls, BOTH),
+    # LiteLLM opens at most 500 connections to a host, so the baseline would not hold them all.
+    "2,000 slow calls in flight": (workloads.slow_calls, ("ours",)),
     "500 image replies at once": (workloads.burst_of_images, BOTH),
     "A 60 s outage": (workloads.outage, BOTH),
     "A killed worker, direct calls": (killed_worker("text"), BOTH),
