@@ -1,6 +1,7 @@
 import logging
 import os
 import secrets
+import signal
 
 import boto3
 import psycopg
@@ -21,6 +22,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # The simulator holds a socket for each call in flight, and one test a thousand streams.
 Options(concurrency=600, lease=1, grace=None, routes=None).allow_enough_sockets()
+# A run in the background or under nohup ignores these, and so would every process that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)
