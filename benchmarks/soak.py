@@ -82,7 +82,9 @@ class Sampler:
         before, self._claims = self._claims, self._connection.execute(CLAIMS).fetchone()
         if before and before[0] and (calls := self._claims[0] - before[0]):
             self.series["claim: ms"].append((at, (self._claims[1] - before[1]) / calls))
-            self.series["claim: buffers touched"].append((at, (self._claims[2] - before[2]) / calls))
+            self.series["claim: buffers touched"].append(
+                (at, (self._claims[2] - before[2]) / calls)
+            )
 
     def _of_process(self, name, process):
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -94,7 +96,9 @@ class Sampler:
             "descriptors": _total(family, psutil.Process.num_fds),
             "threads": _total(family, psutil.Process.num_threads),
             "connections": len(pids),
-            "private MB of a connection's backend": _total(pids, _private) / max(len(pids), 1) / 1e6,
+            "private MB of a connection's backend": _total(pids, _private)
+            / max(len(pids), 1)
+            / 1e6,
         }
 
 

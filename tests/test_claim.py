@@ -8,6 +8,7 @@ import pytest
 
 from orchestrator.db import leases
 from orchestrator.db.connection import DataRefused
+from orchestrator.db.query import Query, nothing
 from tests.support.by_hand import PERIOD, success
 from tests.support.samples import enqueue, routes
 
@@ -21,14 +22,13 @@ def test_weights_hold_over_10000_picks(sandbox, by_hand, sql, batch):
     sandbox.apply(routes("a, weight = 6", "b, weight = 3", "c, weight = 1", "d, tier = 1"))
     enqueue(sandbox.client, 10_000)
     offers = by_hand.offers()
-    with by_hand.pool._take() as connection:
-        connection.execute("SELECT setseed(0.5), set_config('synchronous_commit', 'off', false)")
-        by_hand.pool._idle.append(connection)
-        picks = Counter(
-            lease.provider
-            for _ in range(10_000 // batch)
-            for lease in by_hand.claim(batch, offers=offers)
-        )
+    settings = "SELECT setseed(0.5), set_config('synchronous_commit', 'off', false)"
+    by_hand.pool.run(Query(settings, nothing))  # On the pool's only connection.
+    picks = Counter(
+        lease.provider
+        for _ in range(10_000 // batch)
+        for lease in by_hand.claim(batch, offers=offers)
+    )
     assert picks.total() == 10_000
     assert picks == pytest.approx({"a": 6000, "b": 3000, "c": 1000}, abs=200)
 

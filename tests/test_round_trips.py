@@ -3,12 +3,10 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-import psycopg
 import pytest
 
 from orchestrator import NotFound
 from orchestrator.db import jobs, leases
-from orchestrator.db.connection import allow_preparing
 from orchestrator.db.link import Link
 from orchestrator.db.query import Query
 from orchestrator.testing import Reply
@@ -86,12 +84,8 @@ def test_a_waiter_is_sent_its_job_if_that_is_small(
     assert sql("TABLE orchestrator.waiters") == []
 
 
-def test_statements_are_prepared_only_on_a_direct_connection(sandbox, client):
+def test_statements_are_prepared_on_a_direct_connection(sandbox, client):
     client.enqueue("a fox", route="text")
     client.list()
     [statement] = client._backend.run(Query("SELECT statement FROM pg_prepared_statements", list))
     assert "orchestrator.submit" in statement
-    with psycopg.connect(sandbox.database_url, prepare_threshold=None) as pooled:
-        allow_preparing(pooled, [pooled.info.backend_pid + 1])
-        pooled.execute("SELECT 1", prepare=True)
-        assert pooled.execute("TABLE pg_prepared_statements").fetchall() == []

@@ -1,11 +1,12 @@
 """The command that looks at webhooks, and sends their deliveries again."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 from orchestrator.cli.output import AsJson, print_json, print_table, say
+from orchestrator.domain import clock
 from orchestrator.domain.words import duration
 
 
@@ -49,4 +50,4 @@ def _row(hook: dict[str, Any]) -> list[object]:
 
 
 def _age(moment: str) -> str:
-    return duration((datetime.now(UTC) - datetime.fromisoformat(moment)).total_seconds())
+    return duration((clock.now() - datetime.fromisoformat(moment)).total_seconds())

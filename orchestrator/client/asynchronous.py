@@ -105,17 +105,15 @@ class AsyncClient:
     def as_completed(
         self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> AsyncIterator[Generation]:
-        backend, listener = self._client._backend, self._client._listener
         return self._sleep_through(
-            partial(Watch, backend, listener, job_ids, scope(owner), timeout)
+            partial(Watch, self._client._backend, job_ids, scope(owner), timeout)
         )
 
     def events(
         self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> AsyncIterator[Event]:
-        backend, listener = self._client._backend, self._client._listener
         return self._sleep_through(
-            partial(Follow, backend, listener, job_id, scope(owner), timeout)
+            partial(Follow, self._client._backend, job_id, scope(owner), timeout)
         )
 
     async def close(self) -> None:

@@ -1,9 +1,9 @@
 """A client's database and store, each opened on first use."""
 
-from functools import cached_property
-
+from orchestrator.client.listener import Listener
 from orchestrator.db.pool import Pool
 from orchestrator.db.query import Query, T
+from orchestrator.domain.per_process import PerProcess
 from orchestrator.settings import Settings
 from orchestrator.storage.location import open_store
 from orchestrator.storage.store import Store
@@ -14,6 +14,8 @@ class Backend:
         self.settings = settings
         self.pool = Pool(settings.start_database)
         self._verified = False
+        self._store = PerProcess(lambda: open_store(settings.storage_url))
+        self._listener = PerProcess(lambda: Listener(settings.conninfo))
 
     def verify(self) -> None:
         """On a connection of our own, where a missing schema aborts no caller's transaction."""
@@ -25,7 +27,11 @@ class Backend:
         self.verify()
         return self.pool.run(query)
 
-    @cached_property
+    @property
     def store(self) -> Store:
         self.verify()
-        return open_store(self.settings.storage_url)
+        return self._store.get()
+
+    @property
+    def listener(self) -> Listener:
+        return self._listener.get()

@@ -12,7 +12,6 @@ from typing import Any, Literal, Self, Unpack, get_args
 from orchestrator.client import access, accounts, bulk, erasure, switches
 from orchestrator.client.backend import Backend
 from orchestrator.client.follow import Follow
-from orchestrator.client.listener import Listener
 from orchestrator.client.submission import Submission
 from orchestrator.client.watch import Jobs, T, Waiter, Wake, Watch, checked_ids
 from orchestrator.db import access as api_keys
@@ -58,7 +57,6 @@ class Client:
         home: str | os.PathLike[str] | None = None,
     ) -> None:
         self._backend = Backend(Settings.load(database_url, storage_url, home))
-        self._listener = Listener(self._backend.settings.conninfo)
 
     def enqueue(
         self, prompt: str, *, connection: Any = None, **options: Unpack[JobOptions]
@@ -120,17 +118,13 @@ class Client:
         self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> Iterator[Generation]:
         """Yield each job as it finishes. `timeout` is for all of them together."""
-        return _sleep_through(
-            partial(Watch, self._backend, self._listener, job_ids, scope(owner), timeout)
-        )
+        return _sleep_through(partial(Watch, self._backend, job_ids, scope(owner), timeout))
 
     def events(
         self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> Iterator[Event]:
         """Yield the job's progress and text as they come, and last the finished job."""
-        return _sleep_through(
-            partial(Follow, self._backend, self._listener, job_id, scope(owner), timeout)
-        )
+        return _sleep_through(partial(Follow, self._backend, job_id, scope(owner), timeout))
 
     def waiting_for(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> str | None:
         """Why a queued job is not running, in words for an operator. None for any other job."""
@@ -278,7 +272,7 @@ class Client:
         return self._backend.store.url(_key(output, thumbnail), int(expires))
 
     def close(self) -> None:
-        self._listener.close()
+        self._backend.listener.close()
         self._backend.pool.close()
 
     def __enter__(self) -> Self:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,8 @@ from orchestrator.client.reports import workers_and_processes
 from orchestrator.db import fleet as fleet_queries
 from orchestrator.db import reports, webhooks
 from orchestrator.db.binaries import OLDEST_MAJOR
+from orchestrator.db.blocking_link import BlockingLink
+from orchestrator.domain import clock
 from orchestrator.domain.errors import ConfigError, OrchestratorError, StorageError
 from orchestrator.providers import Failure, Unchecked, secrets
 from orchestrator.providers.http import Http
@@ -22,6 +25,7 @@ from orchestrator.settings import Settings
 
 LONG_TRANSACTION = 60
 CHECK_TIMEOUT = 15.0
+WRONG_CLOCK = 60
 Result = Literal["ok", "warning", "failed"]
 
 
@@ -73,6 +77,13 @@ def _database(backend: Backend) -> Iterator[Finding]:
         who = f"process {oldest['pid']} ({oldest['application'] or 'unnamed'})"
         detail = f"{who} has had one open for {oldest['seconds']:.0f} s, which slows claims"
         yield Finding("transactions", "warning", detail)
+    with closing(BlockingLink(backend.settings.conninfo, CHECK_TIMEOUT)) as link:
+        if not link.can_listen():
+            detail = "in transaction mode, so jobs are polled for, and text is not streamed live"
+            yield Finding("pooler", "warning", detail)
+    if abs(offset := clock.offset()) > WRONG_CLOCK:
+        side = "behind" if offset > 0 else "ahead of"
+        yield Finding("clock", "warning", f"{abs(offset):,.0f} s {side} the database's")
 
 
 def _schema(backend: Backend) -> Iterator[Finding]:

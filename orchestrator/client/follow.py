@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Self
 
 from orchestrator.client.backend import Backend
-from orchestrator.client.listener import Heard, Listener
+from orchestrator.client.listener import Heard
 from orchestrator.client.transcript import Transcript
 from orchestrator.client.watch import Wake, Watch
 from orchestrator.db import events
@@ -24,16 +24,15 @@ class Follow:
     def __init__(
         self,
         backend: Backend,
-        listener: Listener,
         job_id: JobId,
         owner: str | None,
         timeout: float | None,
         wake: Wake,
     ) -> None:
         self._job_id = checked_id(job_id)
-        self._watch = Watch(backend, listener, [job_id], owner, timeout, wake)
+        self._watch = Watch(backend, [job_id], owner, timeout, wake)
         self._backend = backend
-        self._listener = listener
+        self._listener = backend.listener
         self._wake = wake
         self._transcript = Transcript()
         self._news: deque[News] = deque()

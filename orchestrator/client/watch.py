@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Protocol, Self, TypeVar
 
 from orchestrator.client.backend import Backend
-from orchestrator.client.listener import Heard, Listener
+from orchestrator.client.listener import Heard
 from orchestrator.db import jobs
 from orchestrator.domain.errors import DatabaseError, NotFound, WaitTimeout
 from orchestrator.domain.event import News
 from orchestrator.domain.generation import Generation
 from orchestrator.domain.ids import JobId, checked_id
 
-# The safety net, for a pooler that drops notifications.
+# The safety net, for notifications that are lost.
 POLL_EVERY = 2.0
 PAGE = 500
 
@@ -44,7 +44,6 @@ class Watch:
     def __init__(
         self,
         backend: Backend,
-        listener: Listener,
         ids: Jobs,
         owner: str | None,
         timeout: float | None,
@@ -53,7 +52,7 @@ class Watch:
         self.pending = set(checked_ids(ids))
         self._all = frozenset(self.pending)
         self._backend = backend
-        self._listener = listener
+        self._listener = backend.listener
         self._owner = owner
         self._timeout = timeout
         self._deadline = float("inf") if timeout is None else time.monotonic() + timeout

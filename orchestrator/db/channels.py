@@ -11,6 +11,9 @@ FINISHED = "orchestrator_finished"  # Ids, separated by spaces.
 WEBHOOKS = "orchestrator_webhooks"  # A webhook changed, or is to be tried again.
 DELIVERY = "orchestrator_delivery"  # The name of a webhook that has something new to send.
 
+# LISTEN is repeated this often, which finds a connection that has died silently.
+RELISTEN_EVERY = 10.0
+
 
 def listen(*channels: str) -> Query[None]:
     return Query("; ".join(f"LISTEN {channel}" for channel in channels), nothing)

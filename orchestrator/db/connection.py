@@ -2,9 +2,11 @@
 
 import os
 import re
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -13,7 +15,6 @@ from orchestrator.domain.errors import ConfigError, DatabaseError
 
 # No prepared statements, for poolers in transaction mode. The functions cache their own plans.
 _OPTIONS: dict[str, Any] = {"autocommit": True, "prepare_threshold": None}
-_ONLY_WHEN_ASKED = 2**62
 _DEFAULTS = {
     "fallback_application_name": "orchestrator",
     "client_encoding": "UTF8",
@@ -21,12 +22,7 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
-# Claims and cancels rely on READ COMMITTED, whatever the database's own default.
-SET_UP = """
-    SELECT pg_backend_pid(),
-           CASE WHEN current_setting('default_transaction_isolation') <> 'read committed'
-                THEN set_config('default_transaction_isolation', 'read committed', false) END
-"""
+_opened: WeakSet[psycopg.BaseConnection[Any]] = WeakSet()
 
 
 class DataRefused(DatabaseError):
@@ -66,20 +62,36 @@ def translated_errors() -> Iterator[None]:
         raise DatabaseError(f"PostgreSQL: {cause}") from error
 
 
-def allow_preparing(connection: psycopg.BaseConnection[Any], set_up: Any) -> None:
-    """Unless a pooler is in between, which shows in a process id of its own making."""
-    if set_up[0] == connection.info.backend_pid:
-        connection.prepare_threshold = _ONLY_WHEN_ASKED
-
-
 def connect(conninfo: str) -> psycopg.Connection[Any]:
     with translated_errors():
         connection = psycopg.connect(conninfo, **_OPTIONS)
-        allow_preparing(connection, connection.execute(SET_UP).fetchone())
-        return connection
+    _opened.add(connection)
+    return connection
 
 
 async def connect_async(conninfo: str) -> psycopg.AsyncConnection[Any]:
-    """The caller runs `SET_UP`, under a time limit of its own."""
     with translated_errors():
-        return await psycopg.AsyncConnection.connect(conninfo, **_OPTIONS)
+        connection = await psycopg.AsyncConnection.connect(conninfo, **_OPTIONS)
+    _opened.add(connection)
+    return connection
+
+
+def hang_up(connection: psycopg.BaseConnection[Any]) -> None:
+    """Fail the statement in flight. Cancelling it would need an answer from a silent server."""
+    with (
+        suppress(OSError, psycopg.Error),
+        socket.socket(fileno=os.dup(connection.fileno())) as wire,
+    ):
+        wire.shutdown(socket.SHUT_RDWR)
+
+
+def _let_go_of_parents_sockets() -> None:
+    """A fork's copy would keep a killed parent's session, and what it listens for, piling up."""
+    for connection in _opened:
+        # Replaced and not closed, so that libpq can never write to a later owner of the number.
+        with suppress(OSError, psycopg.Error), open(os.devnull, "rb") as nothing:  # noqa: PTH123
+            os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
+    _opened.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_of_parents_sockets)

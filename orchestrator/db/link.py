@@ -1,16 +1,15 @@
 """One of a worker's connections: opened on demand, and replaced after any error."""
 
 import asyncio
-import os
-import socket
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any
 
 import psycopg
 
-from orchestrator.db.connection import SET_UP, allow_preparing, connect_async, translated_errors
+from orchestrator.db import session
+from orchestrator.db.connection import connect_async, hang_up, translated_errors
 from orchestrator.db.query import Query, T
+from orchestrator.domain import clock
 
 
 class Link:
@@ -26,21 +25,29 @@ class Link:
             connection = self._connection = self._connection or await connect_async(self._conninfo)
             watchdog = asyncio.get_running_loop().call_later(self._timeout, self.hang_up)
             try:
-                with translated_errors():
-                    if is_new:
-                        allow_preparing(
-                            connection, await (await connection.execute(SET_UP)).fetchone()
-                        )
-                    cursor = await connection.execute(
-                        query.sql, query.params, prepare=query.prepare
-                    )
-                    rows = await cursor.fetchall() if cursor.rownumber == 0 else []
+                if is_new or clock.is_stale():
+                    set_up = session.set_up(connection)
+                    set_up.read(await _run_on(connection, set_up))
+                values = await _run_on(connection, query)
             except BaseException:
                 await self.close()
                 raise
             finally:
                 watchdog.cancel()
-        return query.read([row[0] for row in rows])
+        return query.read(values)
+
+    async def can_listen(self) -> bool:
+        """Not through a pooler in transaction mode."""
+        backend_pid = await self.run(session.BACKEND_PID)
+        assert self._connection is not None
+        if session.is_direct(self._connection, backend_pid):
+            return True
+        links = self, Link(self._conninfo, self._timeout)
+        try:
+            pids = [await links[turn].run(session.BACKEND_PID) for turn in session.TURNS]
+        finally:
+            await links[1].close()
+        return session.are_own(pids)
 
     async def notifications(self, seconds: float) -> AsyncIterator[psycopg.Notify]:
         """Yield what arrives for that long, on a link that has just run LISTEN."""
@@ -50,15 +57,17 @@ class Link:
                 yield notification
 
     def hang_up(self) -> None:
-        """Fail the statement in flight. Cancelling it would need an answer from a silent server."""
         if self._connection is not None:
-            with (
-                suppress(OSError, psycopg.Error),
-                socket.socket(fileno=os.dup(self._connection.fileno())) as wire,
-            ):
-                wire.shutdown(socket.SHUT_RDWR)
+            hang_up(self._connection)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
             await connection.close()
+
+
+async def _run_on(connection: psycopg.AsyncConnection[Any], query: Query[Any]) -> list[Any]:
+    with translated_errors():
+        sql = session.text_of(query, connection)
+        cursor = await connection.execute(sql, query.params, prepare=query.prepare)
+        return [row[0] for row in await cursor.fetchall()] if session.has_rows(cursor) else []

@@ -4,15 +4,17 @@ psycopg's own pool connects in the background, so an unreachable database shows 
 that names no cause. This one connects in the caller's thread, and only when it must.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import psycopg
 
+from orchestrator.db import session
 from orchestrator.db.connection import connect, translated_errors
 from orchestrator.db.query import Query, T
+from orchestrator.domain import clock
+from orchestrator.domain.per_process import PerProcess
 
 POOL_SIZE = 8
 
@@ -20,46 +22,48 @@ POOL_SIZE = 8
 class Pool:
     def __init__(self, conninfo: Callable[[], str]) -> None:
         self._conninfo = conninfo
-        self._idle: list[psycopg.Connection[Any]] = []
-        self._slots = threading.Semaphore(POOL_SIZE)
-        self._pid = os.getpid()
+        # After a fork, closing the parent's would end its sessions.
+        self._idle: PerProcess[list[psycopg.Connection[Any]]] = PerProcess(list)
+        self._slots = PerProcess(lambda: threading.Semaphore(POOL_SIZE))
 
     def run(self, query: Query[T]) -> T:
-        self._leave_parents_connections()
-        with self._slots, translated_errors():
-            connection = self._take()
+        with self._slots.get():
+            idle = self._take_idle()
+            connection = idle or connect(self._conninfo())
             try:
-                cursor = connection.execute(query.sql, query.params, prepare=query.prepare)
-                values = [row[0] for row in cursor.fetchall()] if cursor.rownumber == 0 else []
+                if idle is None or clock.is_stale():
+                    set_up = session.set_up(connection)
+                    set_up.read(run_on(connection, set_up))
+                values = run_on(connection, query)
             except BaseException:
                 connection.close()
                 raise
-            self._idle.append(connection)
+            self._idle.get().append(connection)
         return query.read(values)
 
     def close(self) -> None:
-        self._leave_parents_connections()
         while connection := self._pop():
             connection.close()
 
-    def _take(self) -> psycopg.Connection[Any]:
+    def _take_idle(self) -> psycopg.Connection[Any] | None:
         while connection := self._pop():
             if _is_open(connection):
                 return connection
             connection.close()
-        return connect(self._conninfo())
+        return None
 
     def _pop(self) -> psycopg.Connection[Any] | None:
         try:
-            return self._idle.pop()
+            return self._idle.get().pop()
         except IndexError:
             return None
 
-    def _leave_parents_connections(self) -> None:
-        # After a fork, closing them would end the parent's sessions.
-        if self._pid != os.getpid():
-            self._idle, self._slots = [], threading.Semaphore(POOL_SIZE)
-            self._pid = os.getpid()
+
+def run_on(connection: psycopg.Connection[Any], query: Query[Any]) -> list[Any]:
+    with translated_errors():
+        sql = session.text_of(query, connection)
+        cursor = connection.execute(sql, query.params, prepare=query.prepare)
+        return [row[0] for row in cursor.fetchall()] if session.has_rows(cursor) else []
 
 
 def _is_open(connection: psycopg.Connection[Any]) -> bool:

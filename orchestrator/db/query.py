@@ -18,6 +18,8 @@ class Query(Generic[T]):
     params: Mapping[str, Any] = field(default_factory=dict)
     # For frequent calls of a function. A kept plan for a table could go stale as the table grows.
     prepare: bool = False
+    # False for what PostgreSQL refuses inside a transaction block.
+    in_transaction: bool = True
 
 
 def dump(value: object) -> str:

@@ -91,4 +91,4 @@ def count_minutes() -> Query[None]:
 def vacuum() -> Query[None]:
     names = ("queue", "leases", "lines", "depths", "deliveries")
     tables = ", ".join(f"orchestrator.{name}" for name in names)
-    return Query(f"VACUUM (SKIP_LOCKED) {tables}", nothing)
+    return Query(f"VACUUM (SKIP_LOCKED) {tables}", nothing, in_transaction=False)

@@ -3,10 +3,10 @@
 import asyncio
 import json
 import ssl
-import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, closing
 from dataclasses import dataclass
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import cached_property, lru_cache
 from math import isfinite
@@ -19,6 +19,7 @@ import yarl
 from httpx_sse import EventSource
 from pydantic_core import from_json
 
+from orchestrator.domain import clock
 from orchestrator.domain.failure import Code, Failure
 from orchestrator.providers.spool import Spool
 
@@ -85,8 +86,9 @@ class Reply:
 
     def named_wait(self) -> float | None:
         """The seconds that the headers ask us to wait."""
+        sent_at = self.headers.get("date", "")
         for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-            if (wait := seconds(self.headers.get(name, ""), unit)) is not None:
+            if (wait := seconds(self.headers.get(name, ""), unit, sent_at)) is not None:
                 return wait
         return None
 
@@ -281,13 +283,20 @@ def _network_failure(cause: Exception, url: httpx.URL, status: int | None) -> Fa
     return Failure(code_for_status(status), f"HTTP {status}")
 
 
-def seconds(value: str, unit: float = 1) -> float | None:
-    """A wait, from a number or a date. None for anything that is not one."""
+def seconds(value: str, unit: float = 1, sent_at: str = "") -> float | None:
+    """A wait, from a number, or from a date by its sender's clock. None for anything else."""
     try:
         wait = float(value) * unit
     except ValueError:
-        try:
-            wait = parsedate_to_datetime(value).timestamp() - time.time()
-        except ValueError:
+        if (until := _timestamp(value)) is None:
             return None
+        wait = until - (_timestamp(sent_at) or clock.timestamp())
     return wait if isfinite(wait) and wait > 0 else None
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -2,7 +2,6 @@
 
 import hmac
 import re
-import time
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -12,6 +11,7 @@ from orchestrator.client.access import KEY_ID
 from orchestrator.client.asynchronous import AsyncClient
 from orchestrator.client.client import MAX_URL_SECONDS
 from orchestrator.db import access
+from orchestrator.domain import clock
 from orchestrator.domain.errors import NotFound
 from orchestrator.domain.generation import Generation, Output, Record
 from orchestrator.server.callers import Caller, Keyed, ask, client_of
@@ -70,7 +70,7 @@ async def follow_link(request: Request, token: str) -> Response:
     expected = given and await _signature(client, given["key"], given["signed"])
     if not given or not expected or not hmac.compare_digest(expected, given["signature"]):
         raise HttpError(403, "forbidden", "the link is not valid, or its key was revoked")
-    if int(given["until"]) < time.time():
+    if int(given["until"]) < clock.timestamp():
         raise HttpError(403, "forbidden", "the link has expired")
     job, thumbnail = await client.get(given["job"]), given["form"] == "thumbnail"
     return await output_response(client, job, int(given["index"]), thumbnail=thumbnail)
@@ -84,7 +84,7 @@ async def link_to(
     thumbnail: bool = False,
     expires: int = USUAL_EXPIRY,
 ) -> Link:
-    until = int(time.time()) + expires
+    until = int(clock.timestamp()) + expires
     url = await caller.client.url(_output(job, index), thumbnail=thumbnail, expires=expires)
     if url.startswith("file:"):  # A directory has no server but this one.
         form = "thumbnail" if thumbnail else "original"

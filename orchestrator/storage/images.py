@@ -10,6 +10,7 @@ import pyvips
 
 from orchestrator.domain.generation import ImageInfo
 from orchestrator.domain.request import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
+from orchestrator.helpers.after_fork import safe_after_fork
 from orchestrator.storage.quick_png import QuickPng
 
 THUMBNAIL_EDGE = 256
@@ -53,6 +54,7 @@ def identify(data: bytes) -> ImageInfo:
     )
 
 
+@safe_after_fork
 def decode(data: bytes, quick: QuickPng | None = None) -> tuple[ImageInfo, bytes]:
     """Prove that the image decodes. Returns what it is, and its WebP thumbnail."""
     info = identify(data)
@@ -62,6 +64,7 @@ def decode(data: bytes, quick: QuickPng | None = None) -> tuple[ImageInfo, bytes
         return info, _as_srgb(small).webpsave_buffer(Q=80, effort=1, keep=0)
 
 
+@safe_after_fork
 def plain_mask(data: bytes, image: ImageInfo) -> bytes:
     """The mask as a black and white PNG, where white is the area of `image` to edit."""
     info = identify(data)
@@ -84,6 +87,7 @@ def plain_mask(data: bytes, image: ImageInfo) -> bytes:
         return bytes(white.pngsave_buffer(bitdepth=1, keep=0))
 
 
+@safe_after_fork
 def white_where_transparent(data: bytes) -> bytes:
     """Our mask for one of OpenAI's, which edits what is transparent."""
     identify(data)

@@ -4,16 +4,13 @@ The decoder is Rust's, from kornia-rs. It holds the GIL, so it runs in helper pr
 the judge of an image: whatever it does not shrink is left to libvips.
 """
 
-import os
-import pickle
-import socket
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyvips
+
+from orchestrator.helpers.process import LOST, Helper
 
 # Below this the gain is less than the round trip. Above that, libvips needs far less memory.
 LEAST_BYTES, MOST_PIXELS = 200_000, 17_000_000
@@ -26,8 +23,12 @@ class QuickPng:
     """Starts a helper for each thread that needs one at the same time."""
 
     def __init__(self) -> None:
-        self._idle: list[_Helper] = []
+        self._idle: list[Helper] = []
         self._is_closed = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Its helpers serve only this process. Another gets None, and does without."""
+        return type(None), ()
 
     def shrink(self, data: bytes, edge: int) -> Any:
         """To no less than `edge` on its longer side. None where libvips must do it."""
@@ -55,7 +56,7 @@ class QuickPng:
         try:
             helper = self._take()
             shrunk = helper.ask(request)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except LOST:
             if helper:
                 helper.close()
             return None
@@ -64,39 +65,9 @@ class QuickPng:
             self.close()
         return shrunk
 
-    def _take(self) -> "_Helper":
+    def _take(self) -> Helper:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Helper()
-
-
-class _Helper:
-    def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with ours:
-            ours.settimeout(PATIENCE)
-            self._line = ours.makefile("rwb")
-        # By its path, so that it loads nothing else of this package.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("png_helper.py"))]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*command, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Out of reach of Ctrl-C.
-            )
-
-    def ask(self, request: object) -> object:
-        pickle.dump(request, self._line)
-        self._line.flush()
-        return pickle.load(self._line)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        with suppress(OSError):
-            self._line.close()
+            # By its path, so that it loads nothing else of this package.
+            return Helper(str(Path(__file__).with_name("png_helper.py")), patience=PATIENCE)

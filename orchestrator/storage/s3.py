@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from os.path import commonprefix
 
@@ -10,7 +10,9 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from orchestrator.domain import clock
 from orchestrator.domain.errors import ConfigError, StorageError
+from orchestrator.storage.s3_clock import TOLERANCE, StoreClock
 from orchestrator.storage.store import ObjectMissing, Store, checked_key
 
 PAGE = 1000  # S3's limit, for a listing and for a deletion.
@@ -33,18 +35,22 @@ class S3Store(Store):
             self._s3 = boto3.Session().client("s3", config=_CONFIG)
         except (BotoCoreError, ValueError) as error:
             raise ConfigError(f"the AWS settings are not valid: {error}") from error
+        self._call = StoreClock(self._s3).call
+        self._checked_at_offset = 0.0
 
     def put(self, key: str, data: bytes, mime_type: str) -> None:
         with self._name(key) as name:
-            self._s3.put_object(Bucket=self._bucket, Key=name, Body=data, ContentType=mime_type)
+            self._call(
+                self._s3.put_object, Bucket=self._bucket, Key=name, Body=data, ContentType=mime_type
+            )
 
     def get(self, key: str) -> bytes:
         with self._name(key) as name:
-            return self._s3.get_object(Bucket=self._bucket, Key=name)["Body"].read()
+            return self._call(self._s3.get_object, Bucket=self._bucket, Key=name)["Body"].read()
 
     def delete(self, key: str) -> None:
         with self._name(key) as name:
-            self._s3.delete_object(Bucket=self._bucket, Key=name)
+            self._call(self._s3.delete_object, Bucket=self._bucket, Key=name)
 
     def delete_folders(self, folders: Iterable[str]) -> int:
         prefixes: list[str] = []
@@ -59,15 +65,25 @@ class S3Store(Store):
         return deleted
 
     def url(self, key: str, expires: int) -> str:
+        self._check_clock()
         with self._name(key) as name:
             params = {"Bucket": self._bucket, "Key": name}
             return self._s3.generate_presigned_url("get_object", params, ExpiresIn=expires)
+
+    def _check_clock(self) -> None:
+        """Signing a link asks the store nothing. So where the database's clock casts doubt on
+        ours, fetch a refusal, for its date."""
+        if abs((offset := clock.offset()) - self._checked_at_offset) > TOLERANCE:
+            with suppress(StorageError):
+                self.get("probe-of-the-clock")
+            self._checked_at_offset = offset
 
     def _names_below(self, prefixes: list[str]) -> Iterator[str]:
         """Folders that lie close together share a listing. It skips the gaps between the others."""
         first, last_name, size = 0, "", 50
         while first < len(prefixes):
-            page = self._s3.list_objects_v2(
+            page = self._call(
+                self._s3.list_objects_v2,
                 Bucket=self._bucket,
                 Prefix=commonprefix([prefixes[first], prefixes[-1]]),  # noqa: RUF071 (they are keys)
                 StartAfter=max(last_name, prefixes[first]),
@@ -82,7 +98,8 @@ class S3Store(Store):
             first = bisect_left(prefixes, last_name) - _is_below(last_name, prefixes)
 
     def _delete_all(self, names: list[str]) -> None:
-        answer = self._s3.delete_objects(
+        answer = self._call(
+            self._s3.delete_objects,
             Bucket=self._bucket,
             Delete={"Objects": [{"Key": name} for name in names], "Quiet": True},
         )

@@ -1,7 +1,6 @@
 """Sends one webhook's deliveries. Each webhook has its own, so that none holds up another."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import httpx
 from orchestrator.db import jobs, webhooks
 from orchestrator.db.link import Link
 from orchestrator.db.webhooks import Result
+from orchestrator.domain import clock
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.generation import Generation
 from orchestrator.providers.http import HEADERS, Http, Request
@@ -124,7 +124,7 @@ class Endpoint:
 
 async def _send(http: Http, job: Generation, entry: dict[str, Any], keys: Sequence[bytes]) -> None:
     """Raises `Failure` unless the status is 2xx: an `isolated` one where there was an answer."""
-    headers, body = signing.message(job, keys, time.time())
+    headers, body = signing.message(job, keys, clock.timestamp())
     request = Request("POST", httpx.URL(entry["url"]), HEADERS | headers, body)
     head: dict[str, str] = {}
     try:

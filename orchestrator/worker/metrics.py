@@ -1,6 +1,5 @@
 """What one worker has done, for Prometheus."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from uuid import UUID
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from orchestrator.domain import clock
 from orchestrator.domain.lease import Lease, Settlement, Work
 from orchestrator.providers.local.pool import Pool
 from orchestrator.providers.local.slot import Slot
@@ -57,7 +57,7 @@ class Metrics:
     def begin(self, lease: Lease, snapshot: Snapshot, work: Work | None) -> OnEnd:
         if lease.attempt == 1 and not lease.polled:
             enqueued_at = (UUID(lease.id).int >> 80) / 1000  # A UUIDv7 starts with its time.
-            self._waits.labels(snapshot.route).observe(max(time.time() - enqueued_at, 0))
+            self._waits.labels(snapshot.route).observe(max(clock.timestamp() - enqueued_at, 0))
         return partial(self._end, snapshot.route, lease.provider)
 
     def look_at(self, runtime: Runtime) -> None:

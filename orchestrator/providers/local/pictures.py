@@ -4,6 +4,7 @@ import io
 
 from PIL import Image, ImageOps
 
+from orchestrator.helpers.after_fork import safe_after_fork
 from orchestrator.providers import media
 from orchestrator.providers.local.wire import Pixels
 
@@ -26,6 +27,7 @@ def to_pixels(image: Image.Image) -> Pixels | bytes:
     return media.to_png(image)  # Keeps a palette, or a depth map's sixteen bits.
 
 
+@safe_after_fork
 def to_png(pixels: Pixels) -> bytes:
     import pyvips  # Only in the worker. It takes a third of Pillow's time for a file as small.
 

@@ -1,6 +1,5 @@
 """The pages of providers and of workers."""
 
-from datetime import UTC, datetime
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
@@ -8,6 +7,7 @@ from fastapi import APIRouter, Response
 from orchestrator.client import reports
 from orchestrator.db import fleet
 from orchestrator.db import reports as report_queries
+from orchestrator.domain import clock
 from orchestrator.domain.accounts import Usage
 from orchestrator.domain.errors import ConfigError
 from orchestrator.routing.fleet import LiveProvider
@@ -23,7 +23,7 @@ router = APIRouter()
 async def list_providers(visit: LoggedIn) -> Response:
     status = await visit.client._with_backend(reports.status)
     live = (await ask(visit.client, fleet.read())).providers
-    today = await visit.client.usage(by=["provider"], since=datetime.now(UTC).date())
+    today = await visit.client.usage(by=["provider"], since=clock.now().date())
     usage = {line.provider: line for line in today}
     providers = [
         _described(name, live[name], status) | {"today": usage.get(name, Usage())}

@@ -13,7 +13,7 @@ import jinja2
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from orchestrator.domain import costs, words
+from orchestrator.domain import clock, costs, words
 
 HOME = "/dashboard"
 STATIC = Path(__file__).with_name("static")
@@ -58,7 +58,7 @@ def money(amount: Decimal | float | str) -> str:
 
 def _age(moment: datetime | str) -> str:
     then = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
-    seconds = max((datetime.now(UTC) - then).total_seconds(), 0)
+    seconds = max((clock.now() - then).total_seconds(), 0)
     return f"{seconds:.0f} s" if seconds < 120 else words.duration(seconds)
 
 

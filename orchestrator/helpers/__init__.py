@@ -1,0 +1,1 @@
+"""Processes that do what this one cannot, or not as quickly."""
