@@ -57,7 +57,8 @@ ROWS = [
             Row(f"{name}: descriptors", 0, slack=8),
             Row(f"{name}: threads", 0, slack=2),
             Row(f"{name}: connections", 0, slack=1),
-            Row(f"{name}: private MB of a connection's backend", 0.1),
+            # It keeps a plan for each statement, and a seldom used one meets some of them late.
+            Row(f"{name}: private MB of a connection's backend", 0.25),
         )
     ),
     Row("claim: buffers touched", 0.25),

@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ from typer import Option
 import orchestrator
 from orchestrator.cli.output import AsJson, inert, print_json, print_table, say
 from orchestrator.cli.times import read_day
+from orchestrator.domain import clock
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.ids import ANY_OWNER
 from orchestrator.domain.words import counted
@@ -92,9 +93,7 @@ def limits(
     if as_json:
         print_json(now)
         return
-    spent = (
-        f"{now['spent_today']} spent on {datetime.now(UTC):%Y-%m-%d}, {now['reserved']} reserved"
-    )
+    spent = f"{now['spent_today']} spent on {clock.now():%Y-%m-%d}, {now['reserved']} reserved"
     used = {"max_running": now["running"], "max_queued": now["queued"], "daily_budget": spent}
     rows = [
         (

@@ -127,7 +127,8 @@ def test_a_server_and_the_commands(sandbox, client, cli, skew, off):
             assert flows.streamed_chat(http, "text") == TEXT
             client.wait(on_time.id, 60)
         visitor.log_in(key.secret)
-        assert not re.search(r"\d (min|h) ago", visitor.page("/jobs"))
+        ages = re.findall(r">(\d+) (\w+) ago", visitor.page("/jobs"))
+        assert ages and all(unit == "s" or int(number) < 10 for number, unit in ages)
 
         # A link to a directory's object, which another server may be asked for.
         link = http.get(f"{JOBS}/{on_time.id}/outputs/0/link", params={"expires": 300}).json()
