@@ -25,8 +25,9 @@ class Reply:
     `images` and `text` choose its content, and `json`, `body` or a stream's `events` replace it
     whole. `links` serves the images by URL. `gate` and `delay` hold the result back: a polled
     provider accepts the job at once, or after `submit_gate`, and it runs until then. `result`
-    changes how that job ends. A stream pauses half way for `stream_gate`. `hang_up` drops the
-    connection before the answer or half way through it, or ends a stream `quietly` half way.
+    changes how that job ends. A stream pauses half way for `stream_gate`, and `drip` spreads the
+    first half of an answer over that many seconds. `hang_up` drops the connection before the answer
+    or half way through it, or ends a stream `quietly` half way.
     """
 
     status: int = 200
@@ -39,6 +40,7 @@ class Reply:
     result: Any = None
     headers: Mapping[str, str] = field(default_factory=dict)
     delay: float = 0
+    drip: float = 0
     gate: Gate | None = None
     submit_gate: Gate | None = None
     stream_gate: Gate | None = None
@@ -100,6 +102,7 @@ class ReceivedCall:
     asked: Asked = field(default_factory=Asked)
     # Whether the caller hung up before it was answered.
     abandoned: bool = False
+    ended_at: float | None = None
 
     @property
     def prompt(self) -> str:

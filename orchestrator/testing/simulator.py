@@ -20,6 +20,8 @@ from orchestrator.testing.protocols import PROTOCOLS
 from orchestrator.testing.replies import Gate, NamedEvent, ReceivedCall, Reply
 from orchestrator.testing.simulated_provider import SimulatedProvider
 
+DRIP_EVERY = 0.1
+
 
 class Simulator:
     """A server on a thread of its own, for as long as its `with` block lasts."""
@@ -105,6 +107,8 @@ class Simulator:
             with provider._changing():
                 call.abandoned = True
             raise
+        finally:
+            call.ended_at = time.monotonic()
 
     def _publish(self, data: bytes) -> str:
         name = secrets.token_hex(8)
@@ -123,6 +127,7 @@ def _filled_in(script: Reply, success: Reply) -> Reply:
         status=success.status if script.status == 200 else script.status,
         headers={**success.headers, **script.headers},
         stream_gate=script.stream_gate,
+        drip=script.drip,
         hang_up=script.hang_up,
     )
 
@@ -141,13 +146,21 @@ async def _answer(request: web.Request, reply: Reply) -> web.StreamResponse:
     with suppress(ConnectionError):
         if reply.hang_up != "before":
             await response.prepare(request)
-            await response.write(halves[0])
+            await _drip(response, halves[0], reply.drip)
             await _passed(reply.stream_gate)
         if reply.hang_up is None:
             await response.write_eof(halves[1])
         elif reply.hang_up != "quietly" and request.transport:
             request.transport.close()
     return response
+
+
+async def _drip(response: web.StreamResponse, data: bytes, seconds: float) -> None:
+    drops = max(round(seconds / DRIP_EVERY), 1)
+    for drop in range(drops):
+        await response.write(data[len(data) * drop // drops : len(data) * (drop + 1) // drops])
+        if seconds:
+            await asyncio.sleep(seconds / drops)
 
 
 def _event(event: Any) -> bytes:

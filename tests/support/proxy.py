@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that a test can cut, to give one process an outage."""
+"""A TCP proxy on loopback that a test can cut, stall or silence, to give one process an outage."""
 
 import socket
 import threading
@@ -13,7 +13,11 @@ class Proxy:
         self.port = self._server.getsockname()[1]
         self._sockets = set()
         self._up = True
-        self._lose_answer_to = None
+        self._answering, self._asking = threading.Event(), threading.Event()
+        # Those whose answers go nowhere, and whether new ones join them.
+        self._silent, self._silencing = set(), False
+        self.mend()
+        self._awaited = None
         self.lost_an_answer = threading.Event()
         self._hold = None
         self.holding, self._released = threading.Event(), threading.Event()
@@ -24,6 +28,7 @@ class Proxy:
 
     def __exit__(self, *error):
         self.release()
+        self.mend()
         self.cut()
         _shut(self._server)
         self._server.close()
@@ -33,12 +38,33 @@ class Proxy:
         for connection in list(self._sockets):
             _shut(connection)
 
+    def stall(self, *, requests=False):
+        """Keep answers back until `mend`, and perhaps requests too."""
+        self._answering.clear()
+        if requests:
+            self._asking.clear()
+
+    def silence(self):
+        """Drop the answers, for good, of each connection that is open between now and `mend`."""
+        self._silencing = True
+        self._silent |= self._sockets
+
     def mend(self):
-        self._up = True
+        self._up, self._silencing = True, False
+        self._answering.set()
+        self._asking.set()
 
     def lose_answer(self, request, answer=b""):
         """Once: pass on a message that holds `request`, then drop its answer and hang up."""
-        self._lose_answer_to = (request, answer)
+        self._awaited = request, answer, "hang up"
+
+    def stall_after(self, request, answer=b""):
+        """Likewise, but `stall` from that answer on."""
+        self._awaited = request, answer, "stall"
+
+    def silence_after(self, request, answer=b""):
+        """Likewise, but that one connection gives no more answers, and stays open."""
+        self._awaited = request, answer, "silence"
 
     def hold(self, request):
         """Keep back the messages that hold `request`, until `release`."""
@@ -63,13 +89,17 @@ class Proxy:
             if not self._up:
                 return
             far.connect(self._target if is_unix else ("127.0.0.1", self._target))
+            near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._sockets |= {near, far}
+            if self._silencing:
+                self._silent.add(near)
             last_request = [b""]
             upstream = threading.Thread(target=self._requests, args=(near, far, last_request))
             upstream.start()
             self._answers(far, near, last_request)
             upstream.join()
             self._sockets -= {near, far}
+            self._silent -= {near, far}
 
     def _requests(self, near, far, last_request):
         with suppress(OSError):
@@ -78,19 +108,25 @@ class Proxy:
                 if self._hold and self._hold in data:
                     self.holding.set()
                     self._released.wait()
+                self._asking.wait()
                 far.sendall(data)
         _shut(far)
 
     def _answers(self, far, near, last_request):
         with suppress(OSError):
             while data := far.recv(65536):
-                wanted = self._lose_answer_to
-                if wanted and wanted[0] in last_request[0] and wanted[1] in data:
-                    self._lose_answer_to = None
+                awaited = self._awaited
+                if awaited and awaited[0] in last_request[0] and awaited[1] in data:
+                    self._awaited = None
                     self.lost_an_answer.set()
-                    break
-                near.sendall(data)
-        _shut(near)
+                    if awaited[2] == "hang up":
+                        break
+                    self.stall() if awaited[2] == "stall" else self._silent.add(near)
+                self._answering.wait()
+                if near not in self._silent:
+                    near.sendall(data)
+        if near not in self._silent:
+            _shut(near)
 
 
 def _shut(connection):
