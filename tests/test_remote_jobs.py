@@ -182,6 +182,17 @@ class TestUnheld:
         sandbox.drain()
         assert story(sandbox.client.get(left.id)) == [("r", "succeeded")]
 
+    def test_the_old_key_stays_secret_from_a_worker_that_never_had_it(self, sandbox, monkeypatch):
+        server, gate = use_replicate(sandbox, "api_key_env = 'KEY'", route="max_failover = 0")
+        monkeypatch.setenv("KEY", old := "r8_0123456789abcdefghij")
+        server.always(Reply(gate=gate, result={"status": "failed", "error": f"no use of {old}."}))
+        job = sandbox.client.enqueue("a fox")
+        with sandbox.working():
+            server.wait_for_calls(1)
+        monkeypatch.setenv("KEY", "the-second-key")
+        gate.open()
+        assert sandbox.worker().process_one(job.id).error.message.endswith("no use of [redacted].")
+
     def test_a_worker_for_other_routes_leaves_it(self, sandbox, sql, left):
         sandbox.drain(routes=["image"])
         assert sql("SELECT token FROM orchestrator.leases") == [{"token": None}]

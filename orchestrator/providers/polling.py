@@ -1,6 +1,7 @@
 """Follows a remote job to its end. No failed poll ends it, for it may be paid for already."""
 
 import asyncio
+import re
 import time
 
 from orchestrator.domain.failure import Failure
@@ -19,6 +20,7 @@ MISSING_FOR = 10.0
 LAST_TRIES = 3
 # For this long past run_timeout, too, it may be left to a worker with another key.
 PASS_ON_FOR = 60.0
+_COULD_BE_A_KEY = re.compile(r"[\w%+/:=-]{20,}")
 
 
 class Polling:
@@ -43,6 +45,9 @@ class Polling:
             except Failure as failure:
                 pause = self._after_failure(failure)
                 continue
+            if isinstance(state, Failure) and not self._holder.has_submitting_key:
+                # The job's error may quote that key, which this worker's scrubber has never seen.
+                state.message = _COULD_BE_A_KEY.sub("[redacted]", state.message)
             if not isinstance(state, Pending):
                 return state
             pause = self._after_pending(state)
