@@ -5,6 +5,7 @@ from signal import SIGTERM
 
 import httpx
 
+from orchestrator.db import leases
 from orchestrator.testing import Databases, Gate, Reply, Sandbox
 from tests.support.samples import enqueue, opened, picture, stored_files, story
 
@@ -97,6 +98,38 @@ def test_a_claim_whose_answer_is_lost_spends_no_attempt(sandbox, cli, database_p
     job = sandbox.client.wait(sandbox.client.enqueue("a fox", route="text").id, 30)
     assert database_proxy.lost_an_answer.is_set()
     assert story(job) == [("simulated", "succeeded")]
+
+
+def test_a_claim_whose_answer_comes_too_late_buys_nothing(sandbox, cli, database_proxy, sql):
+    slow = cli.worker("--lease", 4)
+    database_proxy.stall_after(b'"choices"', answer=b'"token"')
+    job = sandbox.client.enqueue("a fox", route="text")
+    assert database_proxy.lost_an_answer.wait(30)
+    sql("UPDATE orchestrator.leases SET expires_at = now(), duration = '0 s'")
+    sandbox.drain()
+    sql(
+        "SELECT pg_sleep_until(%s + interval '2.1 s')",
+        sandbox.client.get(job.id).attempts[0].started_at,
+    )
+    database_proxy.mend()
+    slow.wait_for("discarded")
+    assert len(sandbox.provider.calls) == 1
+
+
+def test_a_workers_probe_deletes_those_that_crashes_have_left(s3_sandbox, bucket):
+    bucket.put_object(Key="app/probes/0123", Body=b"probe")
+    s3_sandbox.drain()
+    assert list(bucket.objects.all()) == []
+
+
+def test_a_lease_renewed_since_a_restart_strands_no_object(sandbox, by_hand, sql):
+    enqueue(sandbox.client, 2, route="image")
+    renewed, silent = by_hand.claim(2)
+    sql("UPDATE orchestrator.leases SET granted_in = 0")
+    by_hand.pool.run(leases.renew([renewed]))
+    for lease in (renewed, silent):
+        sandbox.client.cancel(lease.id)
+    assert sql("SELECT generation_id::text AS id FROM orchestrator.litter") == [{"id": renewed.id}]
 
 
 def test_a_worker_waits_for_a_database_that_is_not_there_yet(sandbox, cli, database_proxy):

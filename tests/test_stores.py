@@ -97,7 +97,7 @@ def test_a_broken_store_is_not_taken_for_a_missing_object(base_url):
     if not base_url.startswith("s3:"):
         Path(base_url + "-broken").write_text("a file, where a folder should be")
     store = open_store(base_url + "-broken")
-    for operation in (store.write_probe, lambda: store.get("a")):
+    for operation in (store.probe, lambda: store.get("a")):
         with pytest.raises(StorageError) as caught:
             operation()
         assert not isinstance(caught.value, ObjectMissing)

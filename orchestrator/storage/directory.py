@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -53,6 +54,14 @@ class DirectoryStore(Store):
     def url(self, key: str, expires: int) -> str:
         with self._path(key) as path:
             return path.as_uri()
+
+    def probe(self) -> None:
+        """With a file that has no name, since another probe could delete a folder under it."""
+        with self._path("probe") as path:
+            _make_folder(path.parent)
+            with tempfile.TemporaryFile(dir=path.parent, buffering=0) as file:
+                file.write(b"probe")
+                os.fsync(file.fileno())
 
     @contextmanager
     def _path(self, key: str) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 
 from orchestrator.domain.errors import InvalidRequest, StorageError
 
@@ -33,6 +34,12 @@ class Store(ABC):
     @abstractmethod
     def url(self, key: str, expires: int) -> str:
         """A link that works for `expires` seconds at least."""
+
+    def probe(self) -> None:
+        """Prove that the store takes writes. What a crash leaves of this, the next one deletes."""
+        self.put(f"probes/{secrets.token_hex(8)}", b"probe", "text/plain")
+        with suppress(StorageError):
+            self.delete_folders(["probes"])
 
     def write_probe(self) -> str:
         """Prove that the store takes writes. Returns the key, for the caller to delete."""

@@ -90,7 +90,7 @@ class Claimer:
             polls=self._view.polls if self.capacity.remote_room > 0 else None,
             rooms=self.capacity.rooms(),
         )
-        self._jobs.expect_claim()
+        self._jobs.expect_claim(self._options.lease)
         claimed = await self._link.run(leases.claim(request))
         # A resumed job may be on a route that has changed since.
         await self._view.learn({lease.lane for lease in claimed.leases if lease.polled})

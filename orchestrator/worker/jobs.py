@@ -1,6 +1,7 @@
 """The jobs that a worker holds."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from functools import partial
 
@@ -27,13 +28,15 @@ class Jobs:
         self._wake = wake
         # The ids in notifications, while a claim is on its way.
         self._mentioned: set[str] | None = None
+        self._sure_until = 0.0
         self._loading: set[asyncio.Task[dict[str, str]]] = set()
 
     def __len__(self) -> int:
         return len(self.runs)
 
-    def expect_claim(self) -> None:
+    def expect_claim(self, lease: float) -> None:
         self._mentioned = set()
+        self._sure_until = time.monotonic() + lease / 2
 
     def start(self, claimed: leases.Claimed, providers: Mapping[str, Provider]) -> None:
         mentioned, self._mentioned = self._mentioned or set(), None
@@ -68,7 +71,7 @@ class Jobs:
     def _new_run(self, lease: Lease, provider: Provider) -> Run:
         view = self._services.view
         if not view.for_peers:
-            return Run(lease, provider, self._services)
+            return Run(lease, provider, self._services, self._sure_until)
         if seat := view.peers.seat(lease.provider):
             return PeerRun(lease, provider, self._services, view.peers, seat)
         return Unseated(lease, provider, self._services)

@@ -45,7 +45,7 @@ class Objects:
     async def prove_writable(self) -> None:
         """Raises `StorageError`, unless a write has worked since the last one that failed."""
         if not self._proven:
-            await self.delete([await self._transfer(self._store.write_probe)])
+            await self._transfer(self._store.probe)
             self._proven = True
 
     async def decode(self, data: bytes) -> tuple[ImageInfo, bytes]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable
 from functools import partial
+from math import inf
 from typing import cast
 
 from orchestrator.db.connection import DataRefused
@@ -38,8 +39,12 @@ class LeftRunning(Exception):
 class Run:
     """Its parts hold no reference back to it, so its images are freed the moment that it ends."""
 
-    def __init__(self, lease: Lease, provider: Provider, services: Services) -> None:
+    def __init__(
+        self, lease: Lease, provider: Provider, services: Services, sure_until: float = inf
+    ) -> None:
+        """Until `sure_until`, by `time.monotonic`, nobody can have taken the lease."""
         self.lease = lease
+        self._sure_until = sure_until
         self.feed = Feed(provider.scrubber, partial(services.publisher.has_news, lease))
         self._services = services
         self._snapshot = services.view.snapshot(lease.lane)
@@ -163,6 +168,9 @@ class Run:
             mask=await self._files.mask(work) if submits else None,
             feed=self.feed,
         )
+        # After a stall, another worker may be buying this job already.
+        if time.monotonic() > self._sure_until and not await self._hold.still_holds():
+            raise LeaseLost
         began = time.monotonic() if self._began is None else self._began
         self._purchase = Purchase(call, self._hold, work.remote_jobs or {}, began)
         self._free_its_place()

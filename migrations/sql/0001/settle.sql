@@ -177,9 +177,13 @@ END $$;
 -- Extends leases, expired ones too: a lease is lost only when another takes it. Returns the
 -- places, from 0, of those that are lost.
 CREATE FUNCTION renew(ids uuid[], tokens uuid[]) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    -- A holder that renews here will finalize nowhere else, so a restart strands none of its objects.
+    here bigint := this_database();
 BEGIN
     -- A locked row is being ended. Waiting for it could deadlock with settle().
-    UPDATE leases SET expires_at = clock_timestamp() + duration WHERE id = ANY (ARRAY(
+    UPDATE leases SET expires_at = clock_timestamp() + duration, granted_in = here
+    WHERE id = ANY (ARRAY(
         SELECT l.id FROM unnest(ids, tokens) held (id, token)
         JOIN leases l ON l.id = held.id AND l.token = held.token
         FOR UPDATE OF l SKIP LOCKED));
