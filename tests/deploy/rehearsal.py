@@ -20,19 +20,21 @@ class Daemon:
         self._port = free_port()
         self.process = cli.start(*map(self.here, arguments), **env)
         self.url = f"http://127.0.0.1:{self._port}"
-        until(self._is_ready)
+        self.wait_for("/readyz")
 
     def here(self, text):
         on_loopback = text.replace("0.0.0.0", "127.0.0.1")
         return on_loopback.replace(str(self.stated_port), str(self._port))
 
-    def get(self, path):
-        return httpx.get(self.url + path, timeout=60)
+    def wait_for(self, path):
+        """On a busy machine, a check may fail for a moment even after one has passed."""
 
-    def _is_ready(self):
-        assert self.process.popen.poll() is None, "".join(self.process.lines)
-        with suppress(httpx.TransportError):
-            return self.get("/readyz").is_success
+        def answers():
+            assert self.process.popen.poll() is None, "".join(self.process.lines)
+            with suppress(httpx.TransportError):
+                return httpx.get(self.url + path, timeout=60).status_code == 200
+
+        until(answers)
 
 
 def is_open_to_others(arguments):

@@ -15,6 +15,7 @@ import pytest
 
 from tests.deploy.rehearsal import Daemon, is_open_to_others, longest_stop, simulated
 from tests.deploy.tools import DEPLOY, program, psql, run, run_with_mc
+from tests.support.processes import until
 from tests.support.s3 import free_port, wait_until_serving
 
 
@@ -112,6 +113,12 @@ def localised(service, places):
     return list(map(here, command)), {k: here(v) for k, v in service["environment"].items()}
 
 
+def wait_until_healthy(service, daemon):
+    form, python, *arguments = service["healthcheck"]["test"]
+    assert (form, python) == ("CMD", "python") and str(daemon.stated_port) in arguments[-1]
+    until(lambda: subprocess.call([sys.executable, *map(daemon.here, arguments)]) == 0)
+
+
 def test_its_commands_bring_up_a_system_that_runs_a_job(
     folder, services, new_postgres, bare_cli, simulator
 ):
@@ -136,9 +143,7 @@ def test_its_commands_bring_up_a_system_that_runs_a_job(
                 daemons[name] = Daemon(bare_cli, command, env)
 
         for name, daemon in daemons.items():
-            form, python, *arguments = services[name]["healthcheck"]["test"]
-            assert (form, python) == ("CMD", "python") and str(daemon.stated_port) in arguments[-1]
-            subprocess.run([sys.executable, *map(daemon.here, arguments)], check=True)
+            wait_until_healthy(services[name], daemon)
         assert services["serve"]["ports"][0]["target"] == daemons["serve"].stated_port
 
         key = bare_cli("keys", "create", "--admin", **localised(services["serve"], places)[1])

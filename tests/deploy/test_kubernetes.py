@@ -138,7 +138,7 @@ def test_its_containers_bring_up_a_system_that_runs_jobs(
         for probe, path in PROBES.items():
             asks = container[probe]["httpGet"]
             assert (asks["path"], ports[asks["port"]]) == (path, daemon.stated_port)
-            assert daemon.get(asks["path"]).status_code == 200
+            daemon.wait_for(asks["path"])
 
     with Client(new_postgres.url("app"), str(tmp_path / "objects")) as client:
         jobs = [client.enqueue("a fox 7", route=route) for route in ("image", "gpu-image")]

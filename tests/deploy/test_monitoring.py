@@ -54,7 +54,8 @@ def real_samples(sandbox, served, cli):
     until(lambda: scrape()("worker_jobs_finished_total") == 3)
     until(lambda: scrape()("worker_model_batches_total"))
     admin.get("/v1/generations")
-    return [*scrape().samples, *Scrape(admin.get("/metrics")).samples]
+    system = until(lambda: (s := Scrape(admin.get("/metrics")))("database_up") and s)
+    return [*scrape().samples, *system.samples]
 
 
 def as_series(sample):

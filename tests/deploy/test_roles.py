@@ -157,7 +157,7 @@ def test_a_worker_fails_over_delivers_and_takes_over(installed, receiver, bare_c
     direct.wait_for_calls(1)
     doomed.signal(signal.SIGKILL)
 
-    worker = bare_cli.worker("--lease", 1)
+    worker = bare_cli.worker()
     outcomes = [attempt.outcome for attempt in client.wait(job.id, 60).attempts]
     assert outcomes == ["unknown", "failed", "failed", "succeeded"]
     worker.wait_for("a delivery failed")
@@ -184,7 +184,7 @@ def test_a_server_answers_callers_admins_and_peers(installed, receiver, bare_cli
     with httpx.Client(base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=60) as http:
         drawn = http.post("/v1/images/generations", json={"model": "peer", "prompt": "a 7"})
         assert drawn.json()["data"]
-        assert "orchestrator_database_up 1" in http.get("/metrics").text
+        until(lambda: "orchestrator_database_up 1" in http.get("/metrics").text)
         assert http.delete(f"/v1/generations/{client.list()[0].id}").json()["objects"] == 2
     with Visitor(url) as visitor:
         visitor.log_in(key)

@@ -26,4 +26,4 @@ def test_its_command_starts_and_has_time_to_stop(unit, cli):
     settings = dict(re.findall(r"^(\w+)=(.*)", unit.read_text(), re.MULTILINE))
     program, *arguments = settings["ExecStart"].split()
     assert program == PROGRAM and longest_stop(arguments) < int(settings["TimeoutStopSec"])
-    assert Daemon(cli, arguments, {}).get("/healthz").status_code == 200
+    Daemon(cli, arguments, {}).wait_for("/healthz")
