@@ -25,6 +25,8 @@ GRANT DELETE
     ON generations, calls, queue, leases, depths, uploads, litter, watchers, waiters, deliveries,
        owner_limits
     TO orchestrator_backend, orchestrator_worker;
+-- Erasing an account.
+GRANT DELETE ON lines, turns, unanswered, api_keys, ledger TO orchestrator_backend, orchestrator_worker;
 GRANT UPDATE (revoked_at) ON api_keys TO orchestrator_backend, orchestrator_worker;
 GRANT UPDATE (disabled) ON providers TO orchestrator_backend, orchestrator_worker;
 -- A cancel locks these rows, which takes the right to update some column.
