@@ -3,18 +3,22 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-models bench bench-batching bench-crowd bench-wide lint format postgres s3 browser nginx
+.PHONY: install demo test test-models chaos bench bench-batching bench-crowd bench-wide lint format
+.PHONY: postgres s3 browser nginx deploy-tools
 
 install: $(VENV)/.base postgres
 
 demo: install
 	$(BIN)/orchestrator demo
 
-test: lint postgres s3 browser nginx
+test: lint postgres s3 browser nginx deploy-tools
 	$(BIN)/pytest --numprocesses 3
 
 test-models: $(VENV)/.local postgres s3
 	$(BIN)/pytest tests/models --timeout 1200
+
+chaos: $(VENV)/.dev postgres s3
+	$(BIN)/python -m tests.chaos $(if $(SEED),--seed $(SEED))
 
 bench: $(VENV)/.dev $(VENV)/peers/.done postgres s3
 	$(BIN)/python -m benchmarks.compare $(VENV)/peers/bin/python
@@ -49,6 +53,9 @@ browser:
 
 nginx: $(VENV)/.base
 	@scripts/install-nginx.sh $(VENV)
+
+deploy-tools: $(VENV)/.base
+	@scripts/install-deploy-tools.sh $(VENV)
 
 $(BIN)/pip:
 	@scripts/create-venv.sh $(VENV)
