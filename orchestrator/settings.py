@@ -65,9 +65,13 @@ class Settings:
             cluster_in(self.home).start()
         return self.conninfo
 
-    def verify(self, pool: Pool) -> None:
+    @property
+    def store_as_recorded(self) -> str:
         in_home = self.home and self.storage_url == str(self.home / "objects")
-        schema.verify(pool, IN_THE_HOME if in_home else self.storage_url)
+        return IN_THE_HOME if in_home else self.storage_url
+
+    def verify(self, pool: Pool) -> None:
+        schema.verify(pool, self.store_as_recorded)
 
 
 def home_folder(given: str | os.PathLike[str] | None = None) -> Path:

@@ -13,7 +13,7 @@ SQL = Path(__file__).parents[1] / "sql" / revision
 FILES = (
     *("tables", "limits", "prices", "requests", "enqueue", "admission", "breakers", "gates"),
     *("lines", "work", "claim", "remote", "peers", "events", "settle", "stop", "erase", "waiting"),
-    *("webhooks", "config", "views", "unanswered", "minutes", "pin"),
+    *("webhooks", "config", "views", "unanswered", "minutes", "restore", "pin"),
 )
 
 

@@ -9,6 +9,7 @@ import orchestrator
 from orchestrator.cli.output import AsJson, print_json, say
 from orchestrator.cli.times import read_moment
 from orchestrator.domain.errors import InvalidRequest, NotFound, OrchestratorError
+from orchestrator.domain.ids import checked_owner
 from orchestrator.domain.words import counted
 
 REFUSALS_SHOWN = 20
@@ -85,12 +86,23 @@ def retry(
 def erase(
     job_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Or use --owner.")] = None,
     owner: Annotated[list[str] | None, Option(help="Without an id: all of their jobs.")] = None,
+    account: Annotated[
+        bool, Option("--account", help="Also the owner's keys, its limits and its name in usage.")
+    ] = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Cancel jobs, and delete their prompts, results and files for good. Usage totals are kept."""
+    """Cancel jobs, and delete their prompts, results and files for good."""
+    from orchestrator.client import erasure
+
     wanted = _given_once(owner=owner) | ({} if job_id is None else {"job_id": job_id})
-    erased = orchestrator.Client().erase(**wanted, dry_run=dry_run)
+    if account and wanted.keys() != {"owner"}:
+        raise InvalidRequest("an account is erased by its owner alone, with no job's id")
+    client = orchestrator.Client()
+    if account and not dry_run:
+        erased = erasure.erase_account(client._backend, checked_owner(wanted["owner"]))
+    else:
+        erased = client.erase(**wanted, dry_run=dry_run)
     if not erased.jobs and owner and owner[0] != owner[0].strip():
         raise NotFound(f"the owner {owner[0]!r} has no jobs; mind the spaces around its name")
     if as_json:
@@ -99,6 +111,8 @@ def erase(
         say(f"Would erase {counted(erased.jobs, 'job')}.")
     else:
         say(f"Erased {counted(erased.jobs, 'job')} and {counted(erased.objects, 'object')}.")
+        if account:
+            say("Its keys and limits are gone, and its usage is now under the owner (erased).")
 
 
 def disable(provider: Provider) -> None:

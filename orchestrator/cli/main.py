@@ -15,6 +15,7 @@ from orchestrator.cli import (
     enqueue,
     jobs,
     operate,
+    restored,
     service,
     setup,
     webhooks,
@@ -30,7 +31,10 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Set up": [setup.demo, setup.init, setup.apply, setup.migrate, setup.doctor, setup.stop],
+    "Set up": [
+        *(setup.demo, setup.init, setup.apply, setup.migrate),
+        *(restored.restored, setup.doctor, setup.stop),
+    ],
     "Run": [enqueue.generate, enqueue.enqueue, operate.worker, service.serve, connect.connect],
     "Look": [
         jobs.show,

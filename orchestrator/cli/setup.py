@@ -79,10 +79,13 @@ def migrate() -> None:
     """Create or upgrade the database schema."""
     from orchestrator.client import admin
     from orchestrator.client.backend import Backend
+    from orchestrator.db import restore
     from orchestrator.settings import Settings
 
-    migrated = admin.migrate(Backend(Settings.load()))
-    say("Migrated." if migrated else "The schema is up to date.")
+    backend = Backend(Settings.load())
+    say("Migrated." if admin.migrate(backend) else "The schema is up to date.")
+    if backend.run(restore.is_restored()):
+        say(f"warning: {restore.UNDECIDED}")
 
 
 def doctor(as_json: AsJson = False) -> None:

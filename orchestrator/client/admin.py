@@ -1,11 +1,11 @@
-"""Setting up: migrating, loading a routes file, and retrying a webhook."""
+"""Setting up: migrating, following a restore, loading a routes file, and retrying a webhook."""
 
 from pathlib import Path
 
 import httpx
 
 from orchestrator.client.backend import Backend
-from orchestrator.db import fleet, schema, webhooks
+from orchestrator.db import fleet, restore, schema, webhooks
 from orchestrator.domain.errors import ConfigError, NotFound, unknown_name
 from orchestrator.routing import routes_file
 from orchestrator.routing.changes import describe_changes
@@ -21,6 +21,27 @@ def migrate(backend: Backend) -> bool:
     schema.forget_unused_store(backend.pool)
     backend.verify()
     return outdated
+
+
+def restore_state(backend: Backend) -> restore.State:
+    """The store is not compared, since a restored database may be given another."""
+    schema.check_revision(backend.pool)
+    return backend.pool.run(restore.state())
+
+
+def declare_restored(backend: Backend, role: restore.Role) -> restore.State:
+    """Also records this process's store. Returns the state before."""
+    before = restore_state(backend)
+    store = backend.settings.store_as_recorded
+    if role == before.role and store == before.storage_url:
+        return before
+    if before.role and before.has_workers:
+        raise ConfigError(
+            f"workers are running on this database, as the {before.role}; "
+            "check ORCHESTRATOR_DATABASE_URL, or stop them first"
+        )
+    backend.pool.run(restore.become(role, store))
+    return before
 
 
 def read_routes(path: Path) -> routes_file.Config:

@@ -1,6 +1,6 @@
 """Cancels and retries by filter. Jobs that are enqueued meanwhile are left alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any, get_args
@@ -21,6 +21,7 @@ from orchestrator.storage import keys
 from orchestrator.storage.store import ObjectMissing
 
 CODES = (*get_args(Code), *JOB_CODES)
+RETRIABLE = ("failed", "cancelled")
 
 
 def checked_filter(
@@ -58,22 +59,36 @@ def cancel(backend: Backend, wanted: Filter, *, dry_run: bool) -> int:
 
 
 def retry(backend: Backend, wanted: Filter, status: str, *, dry_run: bool) -> Retried:
-    if status not in ("failed", "cancelled"):
+    if status not in RETRIABLE:
         raise InvalidRequest(f"only failed or cancelled jobs can be retried, not {status!r}")
     result = Retried(jobs={}, refused={})
     for page in _pages(backend, partial(selected.not_retried, wanted, status)):
         if dry_run:
             result.jobs.update(dict.fromkeys(page))
             continue
-        old = backend.run(jobs.get(page, None))
-        # One at a time where there are images, which pass through memory.
-        _retry_together(backend, [job for job in old if not job.inputs], result)
-        for job in (job for job in old if job.inputs):
-            try:
-                _retry_together(backend, [job], result)
-            except ObjectMissing as missing:
-                result.refused[job.id] = str(missing)
+        retry_each(backend, backend.run(jobs.get(page, None)), result)
     return result
+
+
+def retry_each(backend: Backend, old: list[Generation], result: Retried) -> None:
+    # One at a time where there are images, which pass through memory.
+    _retry_together(backend, [job for job in old if not job.inputs], result)
+    for job in (job for job in old if job.inputs):
+        try:
+            _retry_together(backend, [job], result)
+        except ObjectMissing as missing:
+            result.refused[job.id] = str(missing)
+
+
+def retries_of(backend: Backend, old: Iterable[Generation]) -> dict[str, Generation]:
+    """By the id of each job that has been retried, the job that this made."""
+    ended = {_retry_key(job): job for job in old if job.status in RETRIABLE}
+    query = jobs.by_keys([job.owner for job in ended.values()], list(ended))
+    return {ended[str(job.key)].id: job for job in backend.run(query)} if ended else {}
+
+
+def _retry_key(old: Generation) -> str:
+    return f"retry:{old.id}"
 
 
 def request_to_retry(backend: Backend, old: Generation) -> dict[str, Any]:
@@ -83,7 +98,7 @@ def request_to_retry(backend: Backend, old: Generation) -> dict[str, Any]:
     ]
     same = ("prompt", "route", "owner", "priority", "params", "metadata", "start_at")
     return {name: getattr(old, name) for name in same} | {
-        "key": f"retry:{old.id}",
+        "key": _retry_key(old),
         "inputs": inputs,
         "mask": backend.store.get(keys.mask_key(old.owner, old.id)) if old.mask else None,
     }

@@ -8,11 +8,14 @@ from orchestrator.domain.generation import Record
 from orchestrator.domain.lease import Litter
 
 BATCH = 500
+# Has the usage of all erased accounts.
+ERASED_OWNER = "(erased)"
 
 
 class Due(Record):
     folders: list[Litter]
     more: bool
+    restored: bool
 
 
 def erase_job(job_id: str) -> Query[int]:
@@ -22,6 +25,11 @@ def erase_job(job_id: str) -> Query[int]:
 def erase_some_of(owner: str) -> Query[int | None]:
     """Gives how many finished jobs it erased, or None once there are no more."""
     return Query("SELECT orchestrator.erase_owner(%(owner)s)::text", first_json, {"owner": owner})
+
+
+def erase_account(owner: str) -> Query[None]:
+    sql = "SELECT orchestrator.erase_account(%(owner)s, %(heir)s)"
+    return Query(sql, nothing, {"owner": owner, "heir": ERASED_OWNER})
 
 
 def erase_expired() -> Query[int]:
@@ -51,6 +59,7 @@ def litter_of(job_id: str | None, owner: str | None, after: Litter | None) -> Qu
     """A page of a job's or an owner's folders, whether they are due or not."""
     where = all_of(
         {
+            "generation_id >= (SELECT orchestrator.first_own_job())": True,
             "generation_id = %(id)s": job_id,
             "owner = %(owner)s": owner,
             "(generation_id, part) > (%(last_id)s::uuid, %(last_part)s)": after,

@@ -49,6 +49,14 @@ def get(ids: Collection[str], owner: str | None) -> Query[list[Generation]]:
     return Query(sql, _generations, {"ids": id_array(ids), "owner": owner}, prepare=True)
 
 
+def by_keys(owners: list[str], keys: list[str]) -> Query[list[Generation]]:
+    sql = """SELECT orchestrator.describe(id)::text
+             FROM unnest(%(owners)s::text[], %(keys)s::text[]) wanted (owner, key), LATERAL (
+                 SELECT id FROM orchestrator.generations
+                 WHERE owner = wanted.owner AND key = wanted.key LIMIT 1) job"""
+    return Query(sql, _generations, {"owners": owners, "keys": keys})
+
+
 def unfinished(ids: Collection[str], owner: str | None) -> Query[set[str]]:
     sql = """SELECT id::text FROM orchestrator.generations
              WHERE id = ANY (%(ids)s::uuid[]) AND final_status IS NULL

@@ -43,25 +43,29 @@ def revision(pool: Pool) -> str | None:
     return found
 
 
-def verify(pool: Pool, storage_url: str) -> None:
-    """Refuse an outdated schema, and a store other than the one that the first process named."""
+def check_revision(pool: Pool) -> None:
     found = revision(pool)
     if found != REVISION:
         state = "is out of date" if found else "is missing"
         raise ConfigError(f"the orchestrator's database schema {state}; run `orchestrator migrate`")
+
+
+def verify(pool: Pool, storage_url: str) -> None:
+    """Refuse an outdated schema, and a store other than the one that the first process named."""
+    check_revision(pool)
     read = Query("SELECT storage_url FROM orchestrator.installation", first)
     record = Query(
-        """INSERT INTO orchestrator.installation AS i (storage_url) VALUES (%(url)s)
-           ON CONFLICT (id) DO UPDATE SET storage_url = i.storage_url RETURNING storage_url""",
+        """INSERT INTO orchestrator.installation VALUES (true, %(url)s, orchestrator.new_stamp())
+           ON CONFLICT DO NOTHING RETURNING storage_url""",
         first,
         {"url": storage_url},
     )
-    recorded = pool.run(read) or pool.run(record)
+    recorded = pool.run(read) or pool.run(record) or pool.run(read)
     if recorded != storage_url:
         raise ConfigError(
             f"this database keeps its objects in {recorded}, but this process was given "
             f"{storage_url}; correct ORCHESTRATOR_STORAGE_URL (until the first job, "
-            "`orchestrator migrate` records a new one)"
+            "`orchestrator migrate` records a new one; after a restore, `orchestrator restored`)"
         )
 
 

@@ -29,6 +29,7 @@ DROP FUNCTION
     why_overdue, fail_queued, stop_attempt, stop_jobs, cancel, cancel_unlocked, stop_overdue,
     this_database, add_litter, abandon_uploads, upload_lock, keep_upload, begin_uploads,
     judge_upload, erase_jobs, erase_owner, erase_expired, take_litter, litter_swept,
+    erase_account, new_stamp, is_restored, first_own_job, become, become_original, become_copy,
     jobs_ahead, holdup, place_of, place_in_line, lanes_left,
     add_deliveries, awaits_delivery, out_of_tries_before, is_served, jittered_back_off,
     webhook_mended, record_delivery, record_deliveries, choose_probe, exchange_deliveries,

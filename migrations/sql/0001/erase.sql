@@ -113,6 +113,29 @@ BEGIN
     RETURN to_json(erase_jobs(ids));
 END $$;
 
+-- What names an owner once its jobs are gone. Its usage is added to that of `heir`, so that owners'
+-- totals still add up to providers'.
+CREATE FUNCTION erase_account(of_owner text, heir text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('orchestrator.claim'));
+    DELETE FROM lines WHERE owner = of_owner AND NOT EXISTS (SELECT FROM queue WHERE owner = of_owner);
+    DELETE FROM turns WHERE owner = of_owner;
+    DELETE FROM unanswered WHERE owner = of_owner;
+    DELETE FROM api_keys WHERE owner = of_owner;
+    WITH gone AS (DELETE FROM ledger WHERE owner = of_owner RETURNING *)
+    INSERT INTO ledger AS total
+    SELECT heir, day, provider, attempts, outputs, input_tokens, output_tokens, known, estimated,
+           possibly_billed, unpriced
+    FROM gone
+    ON CONFLICT (owner, day, provider) DO UPDATE
+    SET attempts = total.attempts + excluded.attempts, outputs = total.outputs + excluded.outputs,
+        input_tokens = total.input_tokens + excluded.input_tokens,
+        output_tokens = total.output_tokens + excluded.output_tokens,
+        known = total.known + excluded.known, estimated = total.estimated + excluded.estimated,
+        possibly_billed = total.possibly_billed + excluded.possibly_billed,
+        unpriced = total.unpriced + excluded.unpriced;
+END $$;
+
 -- Erases a batch of the jobs that have outlived their route's retention, as it is set now. Those
 -- that a webhook awaits stay, and may be very many, so each call goes on from where the last ended.
 CREATE FUNCTION erase_expired() RETURNS integer LANGUAGE plpgsql AS $$
@@ -149,12 +172,15 @@ BEGIN
     RETURN erased;
 END $$;
 
--- The folders to empty now. Each is due again in a minute, in case that fails.
+-- The folders to empty now. Each is due again in a minute, in case that fails. Those that another
+-- database may need are put aside, in case this one takes its place.
 CREATE FUNCTION take_litter(most integer) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     u uploads;
     judged integer := 0;
     taken json[];
+    looked_at integer;
+    first_own uuid := first_own_job();
 BEGIN
     FOR u IN SELECT * FROM uploads WHERE due_at <= now() ORDER BY due_at LIMIT most FOR UPDATE SKIP LOCKED
     LOOP
@@ -162,12 +188,16 @@ BEGIN
         judged := judged + 1;
     END LOOP;
     WITH due AS (
-        UPDATE litter SET due_at = now() + interval '1 min' WHERE ctid = ANY (ARRAY(
+        UPDATE litter
+        SET due_at = CASE WHEN generation_id >= first_own THEN now() + interval '1 min' ELSE 'infinity' END
+        WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM litter WHERE due_at <= now() ORDER BY due_at LIMIT most
             FOR UPDATE SKIP LOCKED))
-        RETURNING json_build_object('job', generation_id, 'part', part, 'owner', owner) AS folder)
-    SELECT coalesce(array_agg(folder), '{}') INTO taken FROM due;
-    RETURN json_build_object('folders', taken, 'more', most IN (judged, cardinality(taken)));
+        RETURNING json_build_object('job', generation_id, 'part', part, 'owner', owner) AS folder,
+                  generation_id >= first_own AS is_own)
+    SELECT coalesce(array_agg(folder) FILTER (WHERE is_own), '{}'), count(*) INTO taken, looked_at FROM due;
+    RETURN json_build_object('folders', taken, 'more', most IN (judged, looked_at),
+                             'restored', is_restored());
 END $$;
 
 -- A folder that an upload may still reach is emptied again, ever less often, for a day.

@@ -14,6 +14,7 @@ BEGIN
         'lanes_left', 'lane_depths', 'provider_room', 'provider_purse', 'apply_config', 'set_limits',
         'describe_limits', 'reset_circuits', 'await_answer', 'answered', 'give_up_on', 'count_minutes',
         'exchange_deliveries', 'retry_deliveries', 'tidy_deliveries', 'assign_to_peers', 'take_over_peer',
+        'erase_account', 'is_restored', 'first_own_job', 'become_original', 'become_copy',
         'make_last_attempt'
     ] LOOP
         EXECUTE 'ALTER FUNCTION ' || name || ' SET search_path = orchestrator, pg_temp'

@@ -2,7 +2,9 @@
 
 CREATE TABLE installation (
     id boolean PRIMARY KEY DEFAULT true CONSTRAINT installation_one_row CHECK (id),
-    storage_url text NOT NULL
+    storage_url text NOT NULL,
+    stamp text NOT NULL,
+    copied_at timestamptz
 );
 
 CREATE TABLE providers (

@@ -23,6 +23,8 @@ Table(
     metadata,
     Column("id", Boolean, primary_key=True, server_default=text("true")),
     required("storage_url", Text),
+    required("stamp", Text),  # Tells a restored dump from the database that it was made of.
+    Column("copied_at", Time),  # In a copy: jobs from before then have the original's objects.
     CheckConstraint("id", name="installation_one_row"),
 )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from orchestrator.db import erasure
+from orchestrator.db import erasure, restore
 from orchestrator.db.link import Link
 from orchestrator.storage import keys
 from orchestrator.worker.objects import Objects
@@ -16,6 +16,7 @@ class Sweep:
         self._link = link
         self._objects = objects
         self._sweeping = asyncio.Lock()
+        self._has_warned = False
 
     async def step(self) -> None:
         await self.catch_up()
@@ -31,6 +32,9 @@ class Sweep:
         if expired := await self._link.run(erasure.erase_expired()):
             log.info("erased jobs past their retention", extra={"count": expired})
         due = await self._link.run(erasure.take_due())
+        if due.restored and not self._has_warned:
+            self._has_warned = True
+            log.warning(restore.UNDECIDED)
         if due.folders:
             deleted = await self._objects.delete_folders(list(map(keys.folder_of, due.folders)))
             await self._link.run(erasure.swept(due.folders))
