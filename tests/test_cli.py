@@ -190,10 +190,9 @@ def test_an_interrupted_wait_still_writes_the_manifest(cli):
     assert waiting.exit_code() == 130
     waiting.wait_for("2 jobs still to run")
     cli.worker()
-    assert (
-        "manifest-2.csv"
-        in cli("enqueue", "--file", "jobs.txt", "--route", "text", "--out", "out").stderr
-    )
+    (cli.cwd / "more.txt").write_text("a fox\n")
+    other = cli("enqueue", "--file", "more.txt", "--route", "text", "--out", "out")
+    assert "manifest-2.csv" in other.stderr
     assert [row["status"] for row in manifest(cli.cwd / "out")] == ["queued", "queued"]
     assert "use --file jobs.txt" in cli("enqueue", "jobs.txt", "--route", "text", code=2).stderr
 

@@ -4,7 +4,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +14,13 @@ import typer
 from orchestrator.cli import fields, saving
 from orchestrator.cli.job_file import JobFile, read_jobs
 from orchestrator.cli.output import say
+from orchestrator.cli.rerun import Rerun
 from orchestrator.cli.waiting import explaining
+from orchestrator.client import bulk
 from orchestrator.client.client import Client
 from orchestrator.client.submission import Submission
 from orchestrator.db import fleet
-from orchestrator.domain.accounts import Estimate
+from orchestrator.domain.accounts import Estimate, Retried
 from orchestrator.domain.costs import describe_total, total_of
 from orchestrator.domain.errors import InvalidRequest, LimitReached
 from orchestrator.domain.generation import Generation
@@ -28,38 +31,92 @@ PROBLEMS_SHOWN = 20
 T = TypeVar("T")
 
 
-def enqueue_file(client: Client, path: Path, defaults: dict[str, Any]) -> dict[int, Generation]:
-    """Gives each line's job."""
-    file = _read(client, path)
-    jobs, repeats = _submit(client, path, file, defaults, lambda s: (s.send(), s.repeats))
+@dataclass
+class Batch:
+    """By line: the row's own key, and its job or that job's latest retry."""
+
+    keys: dict[int, str]
+    jobs: dict[int, Generation]
+    rerun: Rerun | None
+    replaced_ids: set[str] = field(default_factory=set)
+
+
+def enqueue_file(
+    client: Client, path: Path, defaults: dict[str, Any], out: Path | None, *, retry: bool
+) -> Batch:
+    file = _read(client, path, defaults)
+    keys = {line: request["key"] for line, request in file.requests.items() if "key" in request}
+    rerun = _keyed_for_rerun(file, path, out)
+    if retry and not keys and not (rerun and rerun.is_resumed):
+        raise InvalidRequest("--retry needs a `key` column, or the --out of an unfinished run")
+    with rerun.beginning() if rerun else nullcontext():
+        jobs, repeats = _submit(client, path, file, lambda s: (s.send(), s.repeats))
     more = f"; {repeats:,} more had been already" if repeats else ""
     say(f"Enqueued {counted(len(jobs) - repeats, 'job')}{more}.")
-    return dict(zip(file.requests, jobs, strict=True))
+    batch = Batch(keys, dict(zip(file.requests, jobs, strict=True)), rerun)
+    _follow_retries(client, batch)
+    if retry or rerun:
+        _retry(client, batch)
+    return batch
 
 
-def estimate_file(client: Client, path: Path, defaults: dict[str, Any]) -> Estimate:
-    return _submit(client, path, _read(client, path), defaults, Submission.estimate, dry_run=True)
+def estimate_file(
+    client: Client, path: Path, defaults: dict[str, Any], out: Path | None
+) -> Estimate:
+    file = _read(client, path, defaults)
+    _keyed_for_rerun(file, path, out)
+    return _submit(client, path, file, Submission.estimate, dry_run=True)
 
 
-def _read(client: Client, path: Path) -> JobFile:
+def _read(client: Client, path: Path, defaults: dict[str, Any]) -> JobFile:
     routes = client._backend.run(fleet.current_config())["routes"].values()
     try:
-        return read_jobs(path, {name for route in routes for name in route["allow_params"]})
+        file = read_jobs(path, {name for route in routes for name in route["allow_params"]})
     except InvalidRequest as problem:
         raise InvalidRequest(f"{path}: {problem}") from None
+    for line, request in file.requests.items():
+        file.requests[line] = fields.with_defaults(request, defaults)
+    return file
+
+
+def _keyed_for_rerun(file: JobFile, path: Path, out: Path | None) -> Rerun | None:
+    if out is None or any("key" in request for request in file.requests.values()):
+        return None
+    rerun = Rerun(path, out)
+    rerun.add_keys(file.requests.values())
+    if rerun.is_resumed:
+        say(f"Picking up an unfinished run. To buy every row anew, delete {rerun.path}.")
+    return rerun
+
+
+def _follow_retries(client: Client, batch: Batch) -> None:
+    while newer := bulk.retries_of(client._backend, batch.jobs.values()):
+        batch.replaced_ids.update(newer)
+        batch.jobs = {line: newer.get(job.id, job) for line, job in batch.jobs.items()}
+
+
+def _retry(client: Client, batch: Batch) -> None:
+    ended = {job.id: job for job in batch.jobs.values() if job.status in bulk.RETRIABLE}
+    if not ended:
+        return
+    result = Retried(jobs={}, refused={})
+    bulk.retry_each(client._backend, list(ended.values()), result)
+    say(f"Retried {counted(len(result.jobs), 'job')}.")
+    for old_id, why in list(result.refused.items())[:PROBLEMS_SHOWN]:
+        say(f"job {old_id} could not be retried: {why}")
+    _follow_retries(client, batch)
 
 
 def _submit(
     client: Client,
     path: Path,
     file: JobFile,
-    defaults: dict[str, Any],
     send: Callable[[Submission], T],
     *,
     dry_run: bool = False,
 ) -> T:
     lines = list(file.requests)
-    requests = (fields.with_defaults(request, defaults) for request in file.requests.values())
+    requests = file.requests.values()
     try:
         # With a bad row already known, the rest are only checked, to name every fault at once.
         result = send(Submission(client._backend, requests, dry_run=dry_run or bool(file.problems)))
@@ -81,9 +138,9 @@ def _submit(
     return result
 
 
-def wait_for_all(client: Client, jobs: dict[int, Generation], out: Path | None) -> None:
+def wait_for_all(client: Client, batch: Batch, out: Path | None) -> None:
     """Replaces each job with its finished form. An interrupt still leaves a true manifest."""
-    latest = {job.id: job for job in jobs.values()}
+    latest = {job.id: job for job in batch.jobs.values()}
     pending = dict.fromkeys(latest)
     saves: dict[str, Future[list[Path]]] = {}
     try:
@@ -98,17 +155,27 @@ def wait_for_all(client: Client, jobs: dict[int, Generation], out: Path | None) 
                 if out:
                     saves[job.id] = pool.submit(saving.save_outputs, client, job, out)
                 advance()
+    except KeyboardInterrupt:
+        if batch.keys or batch.rerun:
+            say("The same command picks them up, and buys nothing twice.")
+        else:
+            say("The file has no `key` column, so the same command would buy every row again.")
+        raise
     finally:
-        jobs.update({line: latest[job.id] for line, job in jobs.items()})
+        batch.jobs = {line: latest[job.id] for line, job in batch.jobs.items()}
         if out:
             saved = {id_: s.result() for id_, s in saves.items() if s.done() and not s.exception()}
-            say(f"The manifest is {saving.write_manifest(out, jobs, saved)}.")
+            manifest = saving.write_manifest(out, batch.jobs, saved, batch.keys, batch.replaced_ids)
+            say(f"The manifest is {manifest}.")
     for save in saves.values():
         save.result()
+    if batch.rerun and all(job.status == "succeeded" for job in latest.values()):
+        batch.rerun.end()
 
 
-def summarise(jobs: dict[int, Generation]) -> None:
+def summarise(batch: Batch) -> None:
     """Exits with 1 unless every job succeeded."""
+    jobs = batch.jobs
     distinct = {job.id: job for job in jobs.values()}.values()
     tally = Counter(job.status for job in distinct)
     cost = describe_total(total_of([attempt for job in distinct for attempt in job.attempts]))
@@ -117,6 +184,10 @@ def summarise(jobs: dict[int, Generation]) -> None:
     unsuccessful = [(line, job) for line, job in jobs.items() if job.status != "succeeded"]
     for line, job in unsuccessful[:PROBLEMS_SHOWN]:
         say(f"line {line}: job {job.id}: {job.error or job.status}")
+    if unsuccessful[PROBLEMS_SHOWN:]:
+        say(f"and {len(unsuccessful) - PROBLEMS_SHOWN:,} more")
+    if unsuccessful and (batch.keys or batch.rerun):
+        say(f"To run only those again, repeat the command{'' if batch.rerun else ' with --retry'}.")
     if unsuccessful:
         raise typer.Exit(1)
 

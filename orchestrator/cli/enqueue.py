@@ -18,6 +18,7 @@ from orchestrator.domain.ids import checked_owner
 from orchestrator.domain.words import counted
 
 if TYPE_CHECKING:
+    from orchestrator.cli.batch import Batch
     from orchestrator.client.client import Client
     from orchestrator.domain.generation import Generation
 
@@ -62,6 +63,9 @@ def enqueue(
     ] = False,
     wait: Annotated[bool, Option("--wait", help="Wait until it has finished.")] = False,
     out: Annotated[Path | None, Option(help="Wait, then save the outputs here.")] = None,
+    retry: Annotated[
+        bool, Option("--retry", help="Run the file's failed and cancelled rows again.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Add a job, or a file of them, and print the ids."""
@@ -73,15 +77,20 @@ def enqueue(
         raise InvalidRequest(f"{prompt} is a file; to enqueue the jobs in it, use --file {prompt}")
     if file and key:
         raise InvalidRequest("--key is for one job; give the file a `key` column")
+    if retry and (dry_run or not file):
+        raise InvalidRequest("--retry goes with --file, and not with --dry-run")
     request = _request(context.params)
     client = orchestrator.Client()
     if dry_run:
-        _estimate(client, prompt or "", file, request, as_json)
+        _estimate(client, prompt or "", file, request, out, as_json)
         return
     if out:
         make_folder(out)
     if file:
-        _enqueue_file(client, file, request, wait or out is not None, out, as_json)
+        from orchestrator.cli import batch
+
+        enqueued = batch.enqueue_file(client, file, request, out, retry=retry)
+        _report_on(client, enqueued, wait or out is not None, out, as_json)
         return
     job = client.enqueue(prompt or "", **request)
     if not wait and not out:
@@ -144,12 +153,14 @@ def _run_here(client: "Client", job: "Generation", local: list[str] | None) -> "
             raise
 
 
-def _estimate(client: "Client", prompt: str, file: Path | None, flags: Any, as_json: bool) -> None:
+def _estimate(
+    client: "Client", prompt: str, file: Path | None, flags: Any, out: Path | None, as_json: bool
+) -> None:
     from orchestrator.cli import batch
     from orchestrator.domain import costs
 
     if file:
-        estimate = batch.estimate_file(client, file, flags)
+        estimate = batch.estimate_file(client, file, flags, out)
     else:
         estimate = client.estimate([flags | {"prompt": prompt}])
     if as_json:
@@ -162,20 +173,19 @@ def _estimate(client: "Client", prompt: str, file: Path | None, flags: Any, as_j
         raise LimitReached(f"it would be refused now: {estimate.refusal}")
 
 
-def _enqueue_file(
-    client: "Client", file: Path, flags: dict[str, Any], wait: bool, out: Path | None, as_json: bool
+def _report_on(
+    client: "Client", enqueued: "Batch", wait: bool, out: Path | None, as_json: bool
 ) -> None:
     from orchestrator.cli import batch
 
-    jobs = batch.enqueue_file(client, file, flags)
     if not as_json:
-        print("\n".join(job.id for job in jobs.values()), flush=True)
+        print("\n".join(job.id for job in enqueued.jobs.values()), flush=True)
     if wait:
-        batch.wait_for_all(client, jobs, out)
+        batch.wait_for_all(client, enqueued, out)
     if as_json:
-        print("\n".join(job.model_dump_json() for job in jobs.values()))
+        print("\n".join(job.model_dump_json() for job in enqueued.jobs.values()))
     if wait:
-        batch.summarise(jobs)
+        batch.summarise(enqueued)
 
 
 def _request(flags: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import csv
 import io
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from itertools import count
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +16,7 @@ from orchestrator.domain.generation import Generation, plain_amount
 
 _FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".txt", ".csv")
 _COLUMNS = ("line", "key", "id", "status", "prompt", "files", "text", "provider", "cost", "notes")
+_ID_AND_STATUS = re.compile(r"([0-9a-f-]{36})\W+(?:queued|running|succeeded|failed|cancelled)\W")
 
 
 def make_folder(folder: Path) -> Path:
@@ -46,29 +48,40 @@ def save_outputs(
 
 
 def write_manifest(
-    folder: Path, jobs: Mapping[int, Generation], files: Mapping[str, list[Path]]
+    folder: Path,
+    jobs: Mapping[int, Generation],
+    files: Mapping[str, list[Path]],
+    keys: Mapping[int, str] = {},
+    replaced_ids: Collection[str] = (),
 ) -> Path:
-    """`jobs` has the job for each line of the input."""
+    """`jobs` and `keys` are by line of the input. `replaced_ids` are its jobs that were retried."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_COLUMNS)
     for line, job in jobs.items():
-        writer.writerow([line, *map(inert, _cells(job, files.get(job.id, [])))])
-    path = _manifest_path(folder, next(iter(jobs.values())).id)
+        writer.writerow(
+            [line, *map(inert, [keys.get(line, ""), *_cells(job, files.get(job.id, []))])]
+        )
+    path = _manifest_path(folder, {job.id for job in jobs.values()}.union(replaced_ids))
     # Without the byte order mark, Excel does not read a CSV file as UTF-8.
     _write(path, text.getvalue().encode("utf-8-sig"))
     return path
 
 
-def _manifest_path(folder: Path, job_id: str) -> Path:
+def _manifest_path(folder: Path, job_ids: set[str]) -> Path:
     """A rerun replaces its own manifest. Another batch's is all that names that batch's files."""
     paths = (folder / f"manifest{f'-{n}' if n > 1 else ''}.csv" for n in count(1))
-    return next(p for p in paths if not p.exists() or job_id.encode() in p.read_bytes())
+    return next(p for p in paths if not p.exists() or _is_mostly_of(p, job_ids))
+
+
+def _is_mostly_of(manifest: Path, job_ids: set[str]) -> bool:
+    """Not wholly, since rows may have been mended or deleted."""
+    listed = _ID_AND_STATUS.findall(manifest.read_text("latin-1"))
+    return sum(job_id in job_ids for job_id in listed) >= max(len(listed) / 2, 1)
 
 
 def _cells(job: Generation, files: list[Path]) -> list[str]:
     return [
-        job.key or "",
         job.id,
         job.status,
         job.prompt,

@@ -6,13 +6,14 @@ from datetime import datetime
 from orchestrator.cli.output import one_line, printable
 from orchestrator.domain import costs
 from orchestrator.domain.generation import Attempt, Generation, Output
-from orchestrator.domain.words import duration
+from orchestrator.domain.words import counted, duration
 
 _LABEL = 12
+_MESSAGES = 10
 
 
-def timeline(job: Generation, waiting_for: str | None) -> str:
-    sections = [_request(job), _events(job, waiting_for), _results(job)]
+def timeline(job: Generation, waiting_for: str | None, retry: Generation | None = None) -> str:
+    sections = [_request(job), _events(job, waiting_for), _results(job, retry)]
     blocks = ["\n".join(f"{label:{_LABEL}}{text}" for label, text in lines) for lines in sections]
     return printable("\n\n".join(blocks))
 
@@ -23,8 +24,14 @@ def _request(job: Generation) -> Iterator[tuple[str, str]]:
     yield "Route", f"{job.route} (owner {one_line(job.owner)}, {job.priority} priority)"
     if job.key:
         yield "Key", one_line(job.key)
+    params = dict(job.params)
+    history = params.pop("history", [])
+    if history[:-_MESSAGES]:
+        yield "History", f"{counted(len(history) - _MESSAGES, 'earlier message')}, then:"
+    for message in history[-_MESSAGES:]:
+        yield message["role"].title(), one_line(message["content"], 200)
     yield "Prompt", one_line(job.prompt, 1000)
-    for label, values in (("Parameters", job.params), ("Metadata", job.metadata)):
+    for label, values in (("Parameters", params), ("Metadata", job.metadata)):
         if values:
             yield label, one_line(", ".join(f"{k}={v}" for k, v in values.items()), 1000)
     if job.inputs:
@@ -62,12 +69,14 @@ def _headline(attempt: Attempt) -> str:
     return line + ("" if attempt.counted else " (not counted against max_failover)")
 
 
-def _results(job: Generation) -> Iterator[tuple[str, str]]:
+def _results(job: Generation, retry: Generation | None) -> Iterator[tuple[str, str]]:
     yield "Cost", costs.describe_total(costs.total_of(job.attempts))
     for warning in job.warnings:
         yield "Warning", warning
     for output in job.outputs:
         yield "Output", _output(output)
+    if retry:
+        yield "Retried as", f"{retry.id} ({retry.status})"
 
 
 def _output(output: Output) -> str:
