@@ -4,28 +4,34 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import httpx
 import psycopg
 import pytest
+import standardwebhooks
+from sqlalchemy import NullPool, create_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from orchestrator.client.admin import parse_routes
 from orchestrator.providers.kinds import KINDS
 from orchestrator.server.serving import Service
 from orchestrator.testing.direct import Direct
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.support.manual import PAGES, ROOT, blocks
+from tests.support.receiver import Receiver
+from tests.support.samples import routes
 
 
 def samples(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
     return [
         pytest.param(sample, id=f"{page.stem}-{number}")
         for page in PAGES
-        for number, sample in enumerate(pattern.findall(page.read_text()))
+        for number, sample in enumerate(blocks(page, language))
     ]
+
+
+def python_with(words):
+    [sample] = (s.values[0] for s in samples("python") if words in s.values[0])
+    return sample
 
 
 @pytest.mark.parametrize("sample", samples("toml"))
@@ -37,7 +43,7 @@ def test_each_kind_has_an_entry_that_works(simulator, monkeypatch):
     """With its address changed to the simulator's."""
     monkeypatch.chdir(ROOT / "tests/kinds/workflows")
     served = set()
-    for sample in (s.values[0] for s in samples("toml") if s.id.startswith("providers")):
+    for sample in blocks(ROOT / "docs/providers.md", "toml"):
         sample = re.sub(r"^(base_url|api_key_env) = .*", "", sample, flags=re.MULTILINE)
         sample = re.sub(r"\[providers\.(\w+)\]", r"\g<0>\nbase_url = '{simulator}/\1/v1'", sample)
         config = simulator.routes(sample)
@@ -56,13 +62,16 @@ def test_sql_runs(sandbox, sample):
         assert connection.execute(sample).fetchall()
 
 
-# Those of new-kinds.md belong together, and have a module of their own.
+# Each of these has a test below. Those of new-kinds.md belong together, and have a module.
+FRAGMENTS = ("session.add(order)", "standardwebhooks.Webhook", "create_app()", "class Shouter")
+
+
 @pytest.mark.parametrize(
     "sample",
     [
         s
         for s in samples("python")
-        if "import" in s.values[0] and not re.search("kinds|local|http", s.id)
+        if not s.id.startswith("new-kinds") and s.values[0] not in map(python_with, FRAGMENTS)
     ],
 )
 def test_python_runs(sandbox, cli, sample, monkeypatch):
@@ -72,26 +81,61 @@ def test_python_runs(sandbox, cli, sample, monkeypatch):
     if "OpenAI()" in sample:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{cli.serve()[1]}/v1")
         monkeypatch.setenv("OPENAI_API_KEY", sandbox.client.create_key(owner="my-app").secret)
+    if "daily_budget" in sample:
+        sandbox.apply(routes("a, cost = 0.04"))
     cli.worker()
     runner = ["-m", "pytest"] if "def test_" in sample else []
     command = [sys.executable, *runner, "test_sample.py"]
     printed = subprocess.check_output(command, cwd=cli.cwd, text=True)
-    assert re.search("file://|A simulated answer|1 passed", printed)
+    assert re.search("file://|A simulated answer|1 passed|max_running=20", printed)
+
+
+def test_the_sample_order_commits_with_its_job(sandbox, client):
+    class Base(DeclarativeBase):
+        pass
+
+    class Order(Base):
+        __tablename__ = "orders"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        prompt: Mapped[str]
+
+    url = sandbox.database_url.replace("postgresql:", "postgresql+psycopg:")
+    engine = create_engine(url, poolclass=NullPool)
+    Base.metadata.create_all(engine)
+    with Session(engine) as session:
+        names = {"client": client, "session": session, "order": Order(id=1, prompt="a fox")}
+        exec(python_with("session.add(order)"), names)
+    assert [(job.key, job.prompt) for job in client.list()] == [("order-1", "a fox")]
+
+
+def test_the_sample_receiver_verifies(sandbox, monkeypatch):
+    secret = f"whsec_{'A' * 32}"
+    monkeypatch.setenv("HOOK_SECRET", secret)
+    with Receiver() as receiver:
+        hook = f'[webhooks.app]\nurl = "{receiver.url}/app"\nsecret_env = "HOOK_SECRET"'
+        sandbox.apply(routes("a", extra=hook))
+        job = sandbox.client.enqueue("a fox")
+        with sandbox.working():
+            receiver.wait_for(1)
+    [got] = receiver.received
+    names = {"standardwebhooks": standardwebhooks, "secret": secret}
+    names |= {"raw_body": got.body, "headers": got.headers}
+    exec(python_with("standardwebhooks.Webhook"), names)
+    assert names["event"]["data"]["id"] == job.id
 
 
 def test_the_sample_mount_serves(sandbox, monkeypatch):
     for name, value in sandbox.env.items():
         monkeypatch.setenv(name, value)
-    [sample], names = (s.values[0] for s in samples("python") if s.id.startswith("http")), {}
-    exec(sample, names)
+    names = {}
+    exec(python_with("create_app()"), names)
     headers = {"authorization": f"Bearer {sandbox.client.create_key(admin=True).secret}"}
     with Service(names["app"]).in_background() as url:
         assert httpx.get(f"{url}/generation/v1/models", headers=headers).json()["data"]
 
 
 def test_the_sample_model_runs(sandbox, cli):
-    [sample] = (s.values[0] for s in samples("python") if s.id.startswith("local"))
-    (cli.cwd / "mine.py").write_text(sample)
+    (cli.cwd / "mine.py").write_text(python_with("class Shouter"))
     sandbox.apply("""
         providers.gpu = { kind = "local", model = "mine:Shouter", options = { mark = "?" } }
         routes.main = { kind = "text", members = [{ provider = "gpu" }] }
@@ -107,5 +151,5 @@ def test_links_lead_somewhere(page):
         )
         assert anchor in [
             "",
-            *(heading.lower().replace(",", "").replace(" ", "-") for heading in headings),
+            *(re.sub("[,']", "", heading.lower()).replace(" ", "-") for heading in headings),
         ]
