@@ -287,7 +287,7 @@ def test_a_directorys_link_needs_no_key_until_it_ends(served, sandbox, client, m
     for old, new in ((".1.th", ".0.th"), ("thumbnail", "original"), ("thumbnail.", "thumbnail.9")):
         assert refusal(httpx.get(link.replace(old, new))) == (403, "forbidden")
     with monkeypatch.context() as later:
-        later.setattr("orchestrator.server.outputs.time", SimpleNamespace(time=lambda: time() + 61))
+        later.setattr("orchestrator.domain.clock.timestamp", lambda: time() + 61)
         assert "expired" in httpx.get(link).text
     client.revoke_key(client.list_keys()[0].id)
     assert refusal(httpx.get(link)) == (403, "forbidden")
