@@ -5,7 +5,6 @@ import json
 import socket
 from contextlib import ExitStack
 from time import time
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
