@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from itertools import islice
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Header(NamedTuple):
     separator: str
 
 
-def find_header(lines: list[str], is_table: bool) -> Header | None:
+def find_header(lines: Iterable[str], is_table: bool) -> Header | None:
     """None for plain text. Raises where the rows would be lost, or bought as prompts."""
     filled = ((index, line) for index, line in enumerate(lines) if line.strip())
     top = dict(islice(filled, LINES_SEARCHED))

@@ -1,11 +1,10 @@
 """Reads a file of jobs: a table as spreadsheets save it, JSON Lines, or one prompt a line."""
 
 import csv
-import io
 import json
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -16,9 +15,12 @@ from orchestrator.cli.header import Header, find_header
 from orchestrator.domain.errors import InvalidRequest
 from orchestrator.domain.request import MAX_BATCH_BYTES, MAX_BATCH_JOBS
 
+# A line has room for the longest prompt and parameters, with each character as an escape of JSON.
+MAX_LINE_LENGTH, MAX_COLUMNS = 20_000_000, 1000
+_LINE = re.compile(r".*\n|.+")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _FORMULA_ERRORS = {"#n/a", "#ref!", "#value!", "#name?", "#div/0!", "#num!", "#spill!", "#error!"}
-_FENCE = re.compile(r"```\w*\s*")
+_FENCED = re.compile(r"(\s*\n|)```\w*+[^\S\n]*+(\n(?:.*\n)?)```\w*+\s*+", re.DOTALL)
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'\[?\s*\{\s*"|[\[{]$')
 
@@ -36,7 +38,9 @@ class JobFile:
     notes: list[str] = field(default_factory=list)
     title_lines: int = 0
 
-    def columns(self, headings: Iterable[str]) -> list[str]:
+    def columns(self, headings: Collection[str]) -> list[str]:
+        if max(sum(map(bool, headings)), len(self.notes)) > MAX_COLUMNS:
+            raise InvalidRequest(f"there are more than {MAX_COLUMNS:,} columns")
         names = [self._spelt_as_allowed(fields.column_name(heading)) for heading in headings]
         for name in filter(None, names):
             if names.count(name) > 1 and name not in fields.REPEATABLE:
@@ -52,9 +56,9 @@ class JobFile:
 
 
 def read_jobs(path: Path, allowed_params: Collection[str] = ()) -> JobFile:
-    lines = _without_fence(list(io.StringIO(_text(path), newline=None)))
+    text = _without_fence(_text(path).replace("\r\n", "\n").replace("\r", "\n"))
     found = JobFile(allowed_params)
-    for line, cells in _records(lines, path.suffix.lower(), found):
+    for line, cells in _records(text, path.suffix.lower(), found):
         try:
             if isinstance(cells, str):
                 raise InvalidRequest(cells)
@@ -91,33 +95,42 @@ def _text(path: Path) -> str:
         raise InvalidRequest(f'line {line} is not UTF-8 text; save it as "CSV UTF-8"') from None
 
 
-def _without_fence(lines: list[str]) -> list[str]:
+def _without_fence(text: str) -> str:
     """A list that was copied from a chat or a Markdown page may still be in its code block."""
-    filled = [index for index, line in enumerate(lines) if line.strip()]
-    if filled and all(_FENCE.fullmatch(lines[filled[end]]) for end in (0, -1)):
-        lines[filled[0]] = lines[filled[-1]] = "\n"
-    return lines
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] + fenced[2] if fenced else text
 
 
-def _records(lines: list[str], suffix: str, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
+def _lines(text: str) -> Iterator[str]:
+    """One at a time, since a list of short lines takes twenty times the memory of their text."""
+    for number, line in enumerate(_LINE.finditer(text), 1):
+        if line.end() - line.start() > MAX_LINE_LENGTH:
+            raise InvalidRequest(f"line {number} is longer than {MAX_LINE_LENGTH:,} characters")
+        yield line[0]
+
+
+def _records(text: str, suffix: str, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
     """Each record's first line, with its cells or with what is wrong with it."""
     is_table = suffix in (".csv", ".tsv")
-    first = next((line.strip() for line in lines if line.strip()), "")
+    first = next((line.strip() for line in _lines(text) if line.strip()), "")
+    numbered = enumerate(_lines(text), 1)
     if first.startswith(r"{\rtf"):
         raise InvalidRequest("it is rich text; save it as plain text")
     if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and _STARTS_AS_JSON.match(first)):
-        return ((n, _json_cells(line, file)) for n, line in enumerate(lines, 1) if line.strip())
-    if header := find_header(lines, is_table):
-        file.title_lines = header.start if "".join(lines[: header.start]).strip() else 0
-        return _table(lines, header, file)
-    return ((number, [("prompt", line)]) for number, line in enumerate(lines, 1))
+        return ((n, _json_cells(line, file)) for n, line in numbered if line.strip())
+    if header := find_header(_lines(text), is_table):
+        has_title = any(map(str.strip, islice(_lines(text), header.start)))
+        file.title_lines = header.start if has_title else 0
+        return _table(text, header, file)
+    return ((number, [("prompt", line)]) for number, line in numbered)
 
 
-def _table(lines: list[str], header: Header, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
+def _table(text: str, header: Header, file: JobFile) -> Iterator[tuple[int, Cells | str]]:
     start, separator = header
+    lines = islice(_lines(text), start, None)
     csv.field_size_limit(MAX_BATCH_BYTES)
     # Strict, or one stray quote would silently join the rows below it into one prompt.
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     headings: set[str] = set()
     names: list[str] = []
     while True:

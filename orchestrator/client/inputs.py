@@ -26,8 +26,11 @@ class Inputs:
         if len(inputs) > MAX_INPUTS:
             raise InvalidRequest(f"a job takes at most {MAX_INPUTS} inputs, not {len(inputs)}")
         self.uploaded: list[str] = []
-        self._sources = [_rereadable(source) for source in inputs]
-        self.infos = [_check(source, n, seen) for n, source in enumerate(self._sources, 1)]
+        self._sources: list[bytes | Path] = []
+        self.infos: list[ImageInfo] = []
+        for number, given in enumerate(inputs, 1):
+            self._sources.append(_rereadable(given))
+            self.infos.append(_check(self._sources[-1], number, seen))
         self._mask: bytes | None = None
         self.mask_info: ImageInfo | None = None
         if mask is not None:
@@ -64,7 +67,7 @@ def _rereadable(source: Any) -> bytes | Path:
         source = source.read(MAX_IMAGE_BYTES + 1)
     if not isinstance(source, bytes | bytearray | memoryview):
         raise InvalidRequest("an image must be bytes, a path or a file opened in binary mode")
-    return bytes(source)
+    return bytes(source[: MAX_IMAGE_BYTES + 1])
 
 
 def _check(source: bytes | Path, number: int, seen: dict[Path, ImageInfo]) -> ImageInfo:

@@ -35,6 +35,9 @@ from orchestrator.domain.request import (
     DEFAULT_OWNER,
     MAX_BATCH_BYTES,
     MAX_BATCH_JOBS,
+    MAX_JSON_BYTES,
+    MAX_JSON_DEPTH,
+    MAX_PROMPT_LENGTH,
     PORTABLE_PARAMS,
     JobRequest,
 )
@@ -119,7 +122,7 @@ class Submission:
                 row, encoded = {}, "{}"
             self._rows.append(row)
             self._encoded.append(encoded)
-            size += len(encoded)
+            size += len(encoded) if encoded.isascii() else len(encoded.encode())
             if index >= MAX_BATCH_JOBS or size > MAX_BATCH_BYTES:
                 raise InvalidRequest(
                     f"one enqueue takes at most {MAX_BATCH_JOBS:,} jobs and "
@@ -134,6 +137,8 @@ class Submission:
 
     def _row(self, index: int, request: Mapping[str, Any]) -> dict[str, Any]:
         row = _plain_fields(request)
+        for name in filter(row.get, MAX_JSON_BYTES):
+            _check_size(name, row[name])
         if self._traceparent:
             row["traceparent"] = self._traceparent
         if request.get("inputs") or request.get("mask") is not None:
@@ -221,9 +226,26 @@ def _plain_fields(request: Mapping[str, Any]) -> dict[str, Any]:
     return row
 
 
+def _check_size(name: str, document: dict[str, Any]) -> None:
+    """It stops at the limit, where encoding would not. It counts low, and the database exactly."""
+    size = 0
+    level: list[Any] = [document]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        below: list[Any] = []
+        for value in level:
+            size += len(value) if isinstance(value, (str, dict, list, tuple)) else 0
+            if size > MAX_JSON_BYTES[name]:
+                raise InvalidRequest(f"{name} is larger than {MAX_JSON_BYTES[name]} bytes")
+            if isinstance(value, (dict, list, tuple)):
+                below += [*value, *value.values()] if isinstance(value, dict) else value
+        if not (level := below):
+            return
+    raise InvalidRequest(f"{name} is nested deeper than {MAX_JSON_DEPTH} levels")
+
+
 def _text(name: str, value: object) -> str:
     if isinstance(value, str) or (name == "key" and type(value) in (int, UUID)):
-        return str(value)
+        return str(value)[: MAX_PROMPT_LENGTH + 1]  # Enough for the database to refuse.
     raise InvalidRequest(f"{name} must be text, not {type(value).__name__}")
 
 
@@ -234,7 +256,7 @@ def _encoded(row: dict[str, Any]) -> str:
         text.encode()
     except UnicodeEncodeError:
         raise InvalidRequest("the request holds text that is not valid Unicode") from None
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise InvalidRequest(f"params and metadata must be plain JSON: {error}") from None
     if "\\u0000" in text and _NUL.search(text):
         raise InvalidRequest("the request holds a NUL character, which cannot be stored")

@@ -65,7 +65,7 @@ class StorageError(OrchestratorError):
 
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> str:
     """Word the error for a name that is not valid, with its nearest valid spelling."""
-    choices = sorted(valid)
+    name, choices = name[:200], sorted(valid)
     nearest = get_close_matches(name.lower(), choices, n=1)
     if nearest:
         return f"unknown {what} {name!r}; did you mean {nearest[0]!r}?"

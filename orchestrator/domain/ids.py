@@ -1,5 +1,6 @@
 """Job ids and owners, as callers give them."""
 
+import reprlib
 from enum import Enum
 from typing import Final
 from uuid import UUID
@@ -39,7 +40,7 @@ def checked_id(job_id: JobId) -> str:
 def checked_owner(owner: object) -> str:
     # Applications' user ids are often numbers or UUIDs.
     if isinstance(owner, bool) or not isinstance(owner, str | int | UUID) or owner == "":
-        raise InvalidRequest(f"owner must be text that is not empty, not {owner!r}")
+        raise InvalidRequest(f"owner must be text that is not empty, not {reprlib.repr(owner)}")
     text = str(owner)
     if len(text) > MAX_OWNER_LENGTH:
         raise InvalidRequest(f"owner must have 1 to {MAX_OWNER_LENGTH} characters")

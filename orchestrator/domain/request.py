@@ -17,6 +17,10 @@ PORTABLE_PARAMS = (
 FEATURES = frozenset({*PORTABLE_PARAMS, "inputs", "mask"})
 
 MAX_OWNER_LENGTH = 256
+# The database enforces these three. They are here to spare it what is far too large.
+MAX_PROMPT_LENGTH = 1_000_000
+MAX_JSON_BYTES = {"params": 1_000_000, "metadata": 65_536}
+MAX_JSON_DEPTH = 32
 MAX_INPUTS = 16
 MAX_IMAGE_BYTES = 50_000_000
 MAX_IMAGE_PIXELS = 80_000_000

@@ -14,6 +14,7 @@ from urllib.parse import quote
 NO_KEY = "none"
 # Shorter keys are placeholders such as "ollama", and those are words that a text may contain.
 _SHORTEST_REAL_KEY = 12
+_LONGEST_KEY = 100_000
 _SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _MAX_LINE = 700
@@ -28,17 +29,20 @@ class MissingKey(Exception):
 def read_key(config: Mapping[str, Any]) -> str | None:
     """The key that a provider's entry names, or None where it needs none."""
     if source := config["api_key_env"]:
-        key = os.environ.get(source, "").strip()
+        key = os.environ.get(source, "")
     elif source := config["api_key_file"]:
         try:
-            key = Path(source).expanduser().read_text("utf-8-sig", "replace").strip()
+            with Path(source).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
+                key = file.read(_LONGEST_KEY + 1)
         except (OSError, RuntimeError) as error:  # The second, for `~` and an unknown user.
             raise MissingKey(
                 f"{source} cannot be read: {getattr(error, 'strerror', error)}"
             ) from None
     else:
         return None
-    if not key:
+    if len(key) > _LONGEST_KEY:
+        raise MissingKey(f"{source} is too large to be a key")
+    if not (key := key.strip()):
         raise MissingKey(f"{source} is not set, or is empty")
     if not re.fullmatch(r"[ -~]+", key):
         raise MissingKey(f"{source} holds characters that cannot be sent in an HTTP header")

@@ -54,8 +54,10 @@ def parse(text: str, kinds: Kinds, folder: Path) -> Config:
     """`folder` is where the files that members name are looked for."""
     try:
         file = _read(_File, tomllib.loads(text), "top level")
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:  # A number of thousands of digits raises a plain one.
         raise ConfigError(f"not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError("its tables or lists are nested too deeply") from None
     if not file.routes:
         # Applying it would remove every provider, and fail every queued job.
         raise ConfigError("no routes are defined: add a table such as [routes.image]")

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from orchestrator.domain.errors import ConfigError
 from orchestrator.providers.remote.wire import MAX_FRAME_BYTES
@@ -21,6 +22,7 @@ log = logging.getLogger("orchestrator.server")
 GRACE = 25
 # Longer than the minute for which load balancers usually keep an idle connection.
 KEEP_ALIVE = 75
+MAX_HEAD_BYTES = 100_000
 _OPEN_FILES = 65_536
 
 
@@ -30,6 +32,7 @@ class Service:
     def __init__(self, app: ASGIApp, host: str = "127.0.0.1", port: int = 0) -> None:
         config = uvicorn.Config(
             _with_a_last_word(app),
+            http=_WithCappedHeads,
             log_config=None,
             access_log=False,  # A signed link's path is a credential.
             server_header=False,
@@ -69,6 +72,26 @@ class Service:
                 self._server.config.timeout_graceful_shutdown = 0
                 self._server.should_exit = True
             running.result()
+
+
+class _WithCappedHeads(HttpToolsProtocol):
+    """Uvicorn would gather a path, headers or trailers without end, before any key is checked."""
+
+    _gathered = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._gathered += len(data)
+        super().data_received(data)
+        if self._gathered > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"the path and headers are larger than {MAX_HEAD_BYTES:,} bytes")
+
+    def on_headers_complete(self) -> None:
+        self._gathered = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._gathered = 0
+        super().on_body(body)
 
 
 def _with_a_last_word(app: ASGIApp) -> ASGIApp:

@@ -177,11 +177,20 @@ CREATE FUNCTION enqueue(
     start_at timestamptz DEFAULT NULL
 ) RETURNS uuid LANGUAGE plpgsql AS $$
 DECLARE
-    result json := submit(json_build_array(json_build_object(
-        'route', route, 'prompt', prompt, 'owner', owner, 'key', key, 'priority', priority,
-        'params', params, 'metadata', metadata, 'start_at', start_at)), false);
-    problem json := result -> 'problems' -> 0;
+    -- What is far too large is cut, or refused, before it is copied many times over as JSON.
+    enough constant integer := 1000001;
+    message text := objects_problem(nullif(params, 'null'), nullif(metadata, 'null'));
+    result json;
+    problem json;
 BEGIN
+    IF message IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = message;
+    END IF;
+    result := submit(json_build_array(json_build_object(
+        'route', left(route, enough), 'prompt', left(prompt, enough), 'owner', left(owner, enough),
+        'key', left(key, enough), 'priority', left(priority, enough),
+        'params', params, 'metadata', metadata, 'start_at', start_at)), false);
+    problem := result -> 'problems' -> 0;
     IF problem IS NOT NULL THEN
         RAISE EXCEPTION USING MESSAGE = problem ->> 'message', ERRCODE = CASE problem ->> 'code'
             WHEN 'key_conflict' THEN 'unique_violation'

@@ -17,20 +17,25 @@ LANGUAGE plpgsql AS $$
 BEGIN
     RETURN CASE
         WHEN jsonb_typeof(value) <> 'object' THEN name || ' must be a JSON object'
-        WHEN octet_length(value::text) > max_bytes THEN
-            format('%s is larger than %s bytes', name, max_bytes)
         -- PostgreSQL stores both of these, but JSON parsers then refuse to read the job.
         WHEN value @? 'strict $.**{33}' THEN name || ' is nested deeper than 32 levels'
         WHEN value @? 'strict $.** ? (@.type() == "number" && @.abs() > 1e308)' THEN
             name || ' holds a number that is too large'
+        -- Last, since such a number is written out with all of its digits.
+        WHEN octet_length(value::text) > max_bytes THEN
+            format('%s is larger than %s bytes', name, max_bytes)
     END;
 END $$;
+
+CREATE FUNCTION objects_problem(params jsonb, metadata jsonb) RETURNS text LANGUAGE sql
+RETURN coalesce(CASE WHEN params <> '{}' THEN json_problem('params', params, 1000000) END,
+                CASE WHEN metadata <> '{}' THEN json_problem('metadata', metadata, 65536) END);
 
 CREATE FUNCTION request_problem(r request) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     RETURN CASE
-        WHEN r.prompt IS NULL OR r.prompt !~ '\S' THEN 'the prompt is empty'
         WHEN length(r.prompt) > 1000000 THEN 'the prompt is longer than 1,000,000 characters'
+        WHEN r.prompt IS NULL OR r.prompt !~ '\S' THEN 'the prompt is empty'
         WHEN coalesce(length(r.owner), 0) NOT BETWEEN 1 AND 256 THEN
             'owner must have 1 to 256 characters'
         WHEN length(r.key) NOT BETWEEN 1 AND 256 THEN 'key must have 1 to 256 characters'
@@ -39,9 +44,7 @@ BEGIN
         WHEN r.start_at > clock_timestamp() + interval '366 days' OR r.start_in > 366 * 86400 THEN
             'start_at is more than a year away'
         WHEN r.mask IS NOT NULL AND r.inputs = '[]' THEN 'a mask needs an input image'
-        ELSE coalesce(
-            CASE WHEN r.params <> '{}' THEN json_problem('params', r.params, 1000000) END,
-            CASE WHEN r.metadata <> '{}' THEN json_problem('metadata', r.metadata, 65536) END)
+        ELSE objects_problem(r.params, r.metadata)
     END;
 END $$;
 
