@@ -21,8 +21,8 @@ _SECONDS = {
 def read_span(text: str) -> timedelta | None:
     """Such as `90s`, `30 days` or `1h30m`. None for anything else, or for more than a century."""
     text = text.strip().lower()
-    terms = _TERM.findall(text[:100])
-    if not terms or _TERM.sub("", text[:101]) or any(unit not in _SECONDS for _, unit in terms):
+    terms = _TERM.findall(text) if len(text) <= 100 else []
+    if not terms or _TERM.sub("", text) or any(unit not in _SECONDS for _, unit in terms):
         return None
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in terms)
     return timedelta(seconds=seconds) if seconds <= LONGEST.total_seconds() else None
@@ -30,7 +30,7 @@ def read_span(text: str) -> timedelta | None:
 
 def write_span(seconds: float) -> str:
     unit = next((unit for unit in "dhm" if seconds and seconds % _SECONDS[unit] == 0), "s")
-    return f"{seconds / _SECONDS[unit]:g}{unit}"
+    return f"{seconds / _SECONDS[unit]:.15g}{unit}"
 
 
 def checked_moment(name: str, value: object) -> Moment:

@@ -8,10 +8,10 @@ from orchestrator.domain.failure import Code, Failure
 
 
 class Ending(Failure):
-    def __repr__(self):
-        return (
-            f"Ending({self.code!r}, lost={self.lost}, wait={self.wait}, isolated={self.isolated})"
-        )
+    def _repr_pretty_(self, printer, cycle):
+        """How Hypothesis shows it in a failing history."""
+        more = "".join(f", {name}={getattr(self, name)}" for name in ("lost", "wait", "isolated"))
+        printer.text(f"Ending({self.code!r}, ''{more})")
 
 
 def failures(*codes, **more):

@@ -140,6 +140,15 @@ class Model:
                 return None  # It is only busy, and is waited for.
         return None
 
+    def must_start(self, job):
+        """One that reservations keep from a member may wait for them, though that member fails."""
+        may_wait = any(
+            self._can_pay(job, member, self.now)
+            and not self._can_pay(job, member, self.now, reserving=True)
+            for member in MEMBERS[job.route]
+        )
+        return self.is_first_in_line(job) and self.member_for(job) and not may_wait
+
     def is_first_in_line(self, job):
         return not any(
             other.ready < job.ready and other.parked_until <= self.now < other.expiry

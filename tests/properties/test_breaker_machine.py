@@ -56,7 +56,7 @@ class Breakers(RuleBasedStateMachine):
 
     @rule(failure=ENDINGS | MOSTLY_OUTAGES, times=st.integers(1, 6))
     def call_as_soon_as_it_may(self, failure, times):
-        """A job that goes back to the queue is the oldest there, so it is the one that is called."""
+        """A job that goes back to the queue is the oldest there, so it is called again."""
         for _ in range(times):
             probes = (circuit.probe_at or 0 for circuit in self.model.circuits)
             self.pass_time(max(self.now, self.model.paused_until, *probes) - self.now)

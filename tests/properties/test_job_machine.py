@@ -118,8 +118,7 @@ class Jobs(RuleBasedStateMachine):
             assert (lease.probe, lease.reserved, lease.spent) == expected
         self.given += taken
         if len(taken) < slots:
-            heads = filter(model.is_first_in_line, model.having("queued"))
-            assert not self._unheld() + list(filter(model.member_for, heads)), "a job was left"
+            assert not self._unheld() + list(filter(model.must_start, model.having("queued")))
 
     @with_leases
     @rule(

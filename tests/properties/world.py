@@ -17,14 +17,14 @@ DAY = 86_400
 START = 50_000 * DAY - 300
 
 # The product's functions are unchanged, but find these before PostgreSQL's own. Each reading takes
-# a microsecond, so that events keep their order within the second that a model counts.
+# two microseconds, so that events keep their order within the second that a model counts.
 _STILL_CLOCK = """
     CREATE SCHEMA still;
-    CREATE SEQUENCE still.micros;
+    CREATE SEQUENCE still.micros INCREMENT 2;
     CREATE FUNCTION still.clock_timestamp() RETURNS timestamptz LANGUAGE sql
     RETURN timestamptz 'epoch' + nextval('still.micros') * interval '1 us';
     CREATE FUNCTION still.now() RETURNS timestamptz LANGUAGE sql STABLE
-    RETURN timestamptz 'epoch' + (SELECT last_value FROM still.micros) * interval '1 us';
+    RETURN timestamptz 'epoch' + (SELECT last_value + 1 FROM still.micros) * interval '1 us';
     CREATE FUNCTION still.statement_timestamp() RETURNS timestamptz LANGUAGE sql STABLE
     RETURN still.now();
     CREATE FUNCTION still.random() RETURNS float8 LANGUAGE sql RETURN 0.5;
