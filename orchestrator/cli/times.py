@@ -46,7 +46,7 @@ def _read_date(name: str, text: str, today: date) -> datetime:
         return datetime.combine(today + timedelta(days=_DAYS_AHEAD[text.lower()]), time())
     try:
         readings = {datetime.fromisoformat(text)} if _ISO.fullmatch(text) else _readings(text)
-    except (ValueError, OverflowError) as error:
+    except (ValueError, ArithmeticError) as error:
         cause = str(error) if isinstance(error, _Unclear) else "is not a date and time"
         raise InvalidRequest(f"{name} {text[:60]!r} {cause}; {_ADVICE}") from None
     if len(readings) > 1:

@@ -53,11 +53,14 @@ class _File(Entry):
 def parse(text: str, kinds: Kinds, folder: Path) -> Config:
     """`folder` is where the files that members name are looked for."""
     try:
-        file = _read(_File, tomllib.loads(text), "top level")
+        document = tomllib.loads(text)
+        if _holds_nul(document):
+            raise ConfigError("a text holds a NUL character, which cannot be stored")
     except ValueError as error:  # A number of thousands of digits raises a plain one.
         raise ConfigError(f"not valid TOML: {error}") from None
     except RecursionError:
         raise ConfigError("its tables or lists are nested too deeply") from None
+    file = _read(_File, document, "top level")
     if not file.routes:
         # Applying it would remove every provider, and fail every queued job.
         raise ConfigError("no routes are defined: add a table such as [routes.image]")
@@ -79,6 +82,12 @@ def parse(text: str, kinds: Kinds, folder: Path) -> Config:
         {name: _read(OwnerEntry, table, f"owners.{name}") for name, table in file.owners.items()},
         {name: _webhook(name, table, file.routes) for name, table in file.webhooks.items()},
     )
+
+
+def _holds_nul(value: object) -> bool:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return any(map(_holds_nul, value)) if isinstance(value, list) else "\0" in str(value)
 
 
 def _webhook(name: str, table: dict[str, Any], routes: Collection[str]) -> WebhookEntry:

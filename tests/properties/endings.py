@@ -7,15 +7,9 @@ from hypothesis import strategies as st
 from orchestrator.domain.failure import Code, Failure
 
 
-class Ending(Failure):
-    def _repr_pretty_(self, printer, cycle):
-        """How Hypothesis shows it in a failing history."""
-        more = "".join(f", {name}={getattr(self, name)}" for name in ("lost", "wait", "isolated"))
-        printer.text(f"Ending({self.code!r}, ''{more})")
-
-
 def failures(*codes, **more):
-    return st.sampled_from([Ending(code, "by hand", **more) for code in codes])
+    """A failing history shows only the message of each."""
+    return st.sampled_from([Failure(code, f"{code} {more}", **more) for code in codes])
 
 
 SUCCESS = st.none()

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from pprint import pformat
 from uuid import uuid4
 
 import pytest
@@ -11,8 +12,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from orchestrator.db import leases, remote, upkeep
 from orchestrator.domain.errors import InvalidRequest, Refused
+from orchestrator.domain.failure import Failure
 from orchestrator.domain.lease import HandedBack, RemoteJob, Submission
-from tests.properties.endings import ENDINGS, Ending
+from tests.properties.endings import ENDINGS
 from tests.properties.job_model import LEASE, MAX_FAILOVER, MEMBERS, ROUTES_FILE, Job, Model
 from tests.support.by_hand import PERIOD
 
@@ -118,7 +120,8 @@ class Jobs(RuleBasedStateMachine):
             assert (lease.probe, lease.reserved, lease.spent) == expected
         self.given += taken
         if len(taken) < slots:
-            assert not self._unheld() + list(filter(model.must_start, model.having("queued")))
+            left = self._unheld() + list(filter(model.must_start, model.having("queued")))
+            assert not left, pformat([left, self.world.everything()])
 
     @with_leases
     @rule(
@@ -186,7 +189,7 @@ class Jobs(RuleBasedStateMachine):
             if lease.polled and not dies:
                 self._hand_back(lease)
             elif not dies:
-                self._settle([(lease, Ending("worker_lost", "by hand", lost=True))], False)
+                self._settle([(lease, Failure("worker_lost", "by hand", lost=True))], False)
 
     @with_jobs
     @rule(which=WHICH, erase=st.booleans())

@@ -63,6 +63,7 @@ def test_a_moment_is_read_as_it_was_written(moment, format):
 
 
 @given(TIMES, st.booleans())
+@example("2030-12-31 09:" + "9" * 30, False)
 def test_any_time(text, past):
     moment = value_or(InvalidRequest, read_moment, "it", text, past=past)
     assert moment is None or isinstance(moment, timedelta) or moment.tzinfo is UTC
@@ -79,7 +80,9 @@ def test_numbers_and_sizes_are_read_as_a_spreadsheet_shows_them(number, separato
 def test_a_budget_is_never_more_than_was_given(amount):
     if changes := value_or(InvalidRequest, limit_changes, {"daily_budget": amount}):
         kept, given = Decimal(changes["daily_budget"]), Decimal(str(amount))
-        assert kept == given == math.inf or (0 <= kept <= 10**9 and 0 <= given - kept < 1e-12)
+        assert kept == given == math.inf or (
+            0 <= kept <= 10**9 and kept <= given < kept + Decimal("1e-12")
+        )
 
 
 @given(st.uuids(), damaged(str(UUID(int=2**127)), "0" * 32))

@@ -124,6 +124,7 @@ def test_a_webhooks_secret(key, text):
     )
 
 
+FIGURES = st.integers(0, 99) | st.integers() | st.floats() | st.sampled_from([None, True, "7", [7]])
 COUNTS = st.sampled_from(
     [
         *("input_tokens", "output_tokens", "total_tokens", "cached_tokens"),
@@ -133,7 +134,7 @@ COUNTS = st.sampled_from(
 
 
 @given(
-    st.dictionaries(COUNTS, st.integers(0, 99) | JSON | st.dictionaries(COUNTS, JSON)),
+    st.dictionaries(COUNTS, FIGURES | st.dictionaries(COUNTS, FIGURES, max_size=2), max_size=4),
     st.booleans(),
 )
 def test_any_usage_gives_counts_that_can_be_priced_and_stored(usage, failed):
