@@ -147,6 +147,8 @@ class Model:
             and not self._can_pay(job, member, self.now, reserving=True)
             for member in MEMBERS[job.route]
         )
+        # Under a budget, its owner's overdue job can take its turn until upkeep has failed that.
+        may_wait |= any(each.expiry <= self.now for each in self.having("queued", owner=job.owner))
         return self.is_first_in_line(job) and self.member_for(job) and not may_wait
 
     def is_first_in_line(self, job):
