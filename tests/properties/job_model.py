@@ -1,7 +1,7 @@
 """What the manual says becomes of jobs, in plain Python. Times are seconds, and money dollars."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from math import inf
 
@@ -133,23 +133,30 @@ class Model:
         for member in sorted(usable, key=job.tried.__contains__):
             if not self._can_pay(job, member, self.now):
                 continue
-            breaker = self.breakers[member]
-            if breaker.admits(self.now) and self._slots_used(member) < CAP[member]:
+            if self._has_room(member):
                 return member if self._can_pay(job, member, self.now, reserving=True) else None
-            if not breaker.is_open:
+            if not self.breakers[member].is_open:
                 return None  # It is only busy, and is waited for.
         return None
 
     def must_start(self, job):
-        """One that reservations keep from a member may wait for them, though that member fails."""
-        may_wait = any(
-            self._can_pay(job, member, self.now)
-            and not self._can_pay(job, member, self.now, reserving=True)
-            for member in MEMBERS[job.route]
-        )
-        # Under a budget, its owner's overdue job can take its turn until upkeep has failed that.
-        may_wait |= any(each.expiry <= self.now for each in self.having("queued", owner=job.owner))
-        return self.is_first_in_line(job) and self.member_for(job) and not may_wait
+        """As `member_for`, but for the cases in which a budget may hold a job a little longer."""
+        if not self.is_first_in_line(job) or not (chosen := self.member_for(job)):
+            return False
+        # Its owner's overdue job can take its turn, until upkeep has failed that.
+        if any(each.expiry <= self.now for each in self.having("queued", owner=job.owner)):
+            return False
+        return not any(self._may_wait_for(job, m) for m in MEMBERS[job.route] if m != chosen)
+
+    def _may_wait_for(self, job, member):
+        if self._can_pay(job, member, self.now):
+            return not self._can_pay(job, member, self.now, reserving=True)
+        # That other owners have spent a provider's budget is found out once it has room.
+        is_spent = not self._can_pay(replace(job, owner="nobody"), member, self.now)
+        return is_spent and not self._has_room(member)
+
+    def _has_room(self, member):
+        return self.breakers[member].admits(self.now) and self._slots_used(member) < CAP[member]
 
     def is_first_in_line(self, job):
         return not any(

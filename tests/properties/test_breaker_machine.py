@@ -1,7 +1,7 @@
 """Any run of results, on real PostgreSQL, moves a breaker as `breaker_model` says that it does."""
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from orchestrator.db import leases
 from tests.properties.breaker_model import OUTAGES, Breaker
@@ -10,6 +10,7 @@ from tests.properties.world import START
 from tests.support.samples import enqueue, routes
 
 MOSTLY_OUTAGES = st.one_of(failures(*OUTAGES), SUCCESS, failures("unavailable"))
+MANY = st.lists(MOSTLY_OUTAGES, min_size=5, max_size=20)
 _CIRCUITS = """
     SELECT floor(extract(epoch FROM probe_at)), coalesce(floor(extract(epoch FROM paused_until)), 0)
     FROM circuits ORDER BY key_id"""
@@ -25,10 +26,19 @@ class Breakers(RuleBasedStateMachine):
         self.model, self.now = Breaker(), START
         self.in_flight = []
 
-    @rule(slots=st.integers(1, 8))
-    def call(self, slots):
+    @initialize(slow=st.integers(1, 4), endings=MANY)
+    def begin(self, slow, endings):
+        self.call(slow, patient=False)
+        self.call_and_answer_many(endings)
+
+    @rule(slots=st.integers(1, 8), patient=st.booleans())
+    def call(self, slots, patient):
         model = self.model
-        enqueue(self.world.client, slots)
+        if patient:
+            probes = (circuit.probe_at or 0 for circuit in model.circuits)
+            self.pass_time(max(self.now, model.paused_until, *probes) - self.now)
+        [(waiting,)] = self.world.rows("SELECT count(*) FROM queue WHERE parked_until IS NULL")
+        enqueue(self.world.client, slots - waiting)
         taken = self.world.claim(slots)
         assert len(taken) == (0 if not model.admits(self.now) else 1 if model.is_open else slots)
         for lease in taken:
@@ -48,19 +58,24 @@ class Breakers(RuleBasedStateMachine):
             self.model.end(call, failure, self.now)
         assert self.world.run(leases.settle(batch)) == []
 
-    @rule(endings=st.lists(MOSTLY_OUTAGES, min_size=4, max_size=20))
-    def call_and_answer_many(self, endings):
+    @rule(endings=MANY)
+    def call_and_answer_many(self, endings, patient=False):
         earlier = len(self.in_flight)
-        self.call(len(endings))
+        self.call(len(endings), patient)
         self.answer(endings[: len(self.in_flight) - earlier], newest=True)
 
-    @rule(failure=ENDINGS | MOSTLY_OUTAGES, times=st.integers(1, 6))
-    def call_as_soon_as_it_may(self, failure, times):
-        """A job that goes back to the queue is the oldest there, so it is called again."""
+    @rule(failure=MOSTLY_OUTAGES | ENDINGS, times=st.sampled_from([1, 2, 6]))
+    def call_with_one_job(self, failure, times):
+        for (job_id,) in self.world.rows("SELECT id FROM queue"):
+            self.world.client.cancel(job_id)
         for _ in range(times):
-            probes = (circuit.probe_at or 0 for circuit in self.model.circuits)
-            self.pass_time(max(self.now, self.model.paused_until, *probes) - self.now)
-            self.call_and_answer_many([failure])
+            self.call_and_answer_many([failure], patient=True)
+
+    @precondition(lambda self: self.model.is_open)
+    @rule(late=st.lists(failures("unavailable", "quota"), min_size=1, max_size=2))
+    def recover_before_old_calls_end(self, late):
+        self.call_and_answer_many([None], patient=True)
+        self.answer(late, newest=False)
 
     @with_calls
     @rule()
@@ -90,4 +105,4 @@ class Breakers(RuleBasedStateMachine):
 
 def test_any_run_of_results(sandbox, world):
     sandbox.apply(routes("a", route='max_failover = 100\ndeadline = "300d"'))
-    world.explore(Breakers, share=0.125, steps=20)
+    world.explore(Breakers, share=0.15, steps=20)

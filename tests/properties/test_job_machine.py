@@ -31,11 +31,12 @@ REQUESTS = st.fixed_dictionaries(
 )
 LIMITS = st.fixed_dictionaries(
     {
-        "max_running": st.sampled_from([None, None, 0, 1, 2]),
+        "max_running": st.sampled_from([None, 1, 0, 1, 2]),
         "max_queued": st.sampled_from([None, None, 3]),
         "daily_budget": st.sampled_from([None, None, 1, 3, 6]),
     }
 )
+SLOTS = st.sampled_from([4, 1, 2, 3])
 # Which job or lease, among however many there are.
 WHICH = st.integers(0, 11)
 
@@ -70,12 +71,12 @@ class Jobs(RuleBasedStateMachine):
         self.succeeded = []
         self.finished = {}
 
-    @initialize(requests=st.lists(REQUESTS, min_size=3, max_size=7), limits=LIMITS)
-    def begin(self, requests, limits):
+    @initialize(requests=st.lists(REQUESTS, min_size=5, max_size=8), limits=LIMITS, slots=SLOTS)
+    def begin(self, requests, limits, slots):
         for request in requests:
             self.enqueue(request)
         self.set_limits("ann", limits)
-        self.claim(2, False)
+        self.claim(slots, False)
 
     @rule(request=REQUESTS)
     def enqueue(self, request):
@@ -103,8 +104,8 @@ class Jobs(RuleBasedStateMachine):
         job = Job(old.route, old.owner, f"retry:{old.id}", old.n, old.priority, ready[0], ready)
         self._add(job, lambda: self.client.retry(old.id))
 
-    @rule(slots=st.integers(1, 4), answer_is_lost=st.booleans())
-    def claim(self, slots, answer_is_lost):
+    @rule(slots=SLOTS, answer_is_lost=st.booleans())
+    def claim(self, slots, answer_is_lost, is_first=True):
         model = self.model
         taken = self.world.claim(slots, answer_is_lost=answer_is_lost)
         for lease in taken:
@@ -121,7 +122,10 @@ class Jobs(RuleBasedStateMachine):
         self.given += taken
         if len(taken) < slots:
             left = self._unheld() + list(filter(model.must_start, model.having("queued")))
-            assert not left, pformat([left, self.world.everything()])
+            if left and is_first:
+                # An owner who cannot reserve enough only passes the turn on, to the next claim.
+                self.claim(slots - len(taken), False, is_first=False)
+            assert is_first or not left, pformat([left, self.world.everything()])
 
     @with_leases
     @rule(
@@ -192,15 +196,17 @@ class Jobs(RuleBasedStateMachine):
                 self._settle([(lease, Failure("worker_lost", "by hand", lost=True))], False)
 
     @with_jobs
-    @rule(which=WHICH, erase=st.booleans())
-    def cancel(self, which, erase):
-        job = pick(self.model.jobs.values(), which)
+    @rule(which=WHICH, erase=st.booleans(), then_claim=st.booleans())
+    def cancel(self, which, erase, then_claim):
+        job = pick([*self.model.having("running"), *self.model.jobs.values()], which)
         self.model.stop(job, "cancelled")
         if erase:
             assert self.client.erase(job.id).jobs == 1
             del self.model.jobs[job.id]
         else:
             assert self.client.cancel(job.id).status == job.status
+        if then_claim:
+            self.claim(3, False)
 
     @precondition(lambda self: len(self.given) > 5)
     @rule(owner=OWNERS)
@@ -326,4 +332,4 @@ def pick(among, which):
 
 def test_any_history_of_jobs(sandbox, world):
     sandbox.apply(ROUTES_FILE)
-    world.explore(Jobs, share=0.25, steps=40)
+    world.explore(Jobs, share=0.3, steps=40)

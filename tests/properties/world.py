@@ -13,8 +13,8 @@ from orchestrator.worker import outcome
 from tests.support.by_hand import PERIOD, ByHand, success
 
 DAY = 86_400
-# In seconds since 1970: five minutes before a midnight, and after PostgreSQL was started.
-START = 50_000 * DAY - 300
+# In seconds since 1970: just before a midnight, and after PostgreSQL was started.
+START = 50_000 * DAY - 20
 
 # The product's functions are unchanged, but find these before PostgreSQL's own. Each reading takes
 # two microseconds, so that events keep their order within the second that a model counts.
