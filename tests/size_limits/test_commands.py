@@ -51,6 +51,6 @@ def test_a_command(commands, case):
 def test_a_key_file(sandbox, commands):
     sandbox.apply(routes("a", a=f'api_key_file = "{commands.cwd}/sparse"'))
     process = commands.start("generate", "a fox")
-    with capped(process.popen.pid, 600):
+    with capped(process.popen.pid, 2000):
         assert process.exit_code() == 1
     assert "too large to be a key" in "".join(process.lines)

@@ -179,7 +179,9 @@ CREATE FUNCTION enqueue(
 DECLARE
     -- What is far too large is cut, or refused, before it is copied many times over as JSON.
     enough constant integer := 1000001;
-    message text := objects_problem(nullif(params, 'null'), nullif(metadata, 'null'));
+    message text := coalesce(
+        CASE WHEN params NOT IN ('{}', 'null') THEN json_problem('params', params) END,
+        CASE WHEN metadata NOT IN ('{}', 'null') THEN json_problem('metadata', metadata) END);
     result json;
     problem json;
 BEGIN

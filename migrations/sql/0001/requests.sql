@@ -12,8 +12,9 @@ CREATE TYPE request AS (
 CREATE FUNCTION priority_rank(priority text) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN array_position('{high,normal,low}'::text[], priority);
 
-CREATE FUNCTION json_problem(name text, value jsonb, max_bytes integer) RETURNS text
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION json_problem(name text, value jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    max_bytes integer := CASE name WHEN 'params' THEN 1000000 ELSE 65536 END;
 BEGIN
     RETURN CASE
         WHEN jsonb_typeof(value) <> 'object' THEN name || ' must be a JSON object'
@@ -26,10 +27,6 @@ BEGIN
             format('%s is larger than %s bytes', name, max_bytes)
     END;
 END $$;
-
-CREATE FUNCTION objects_problem(params jsonb, metadata jsonb) RETURNS text LANGUAGE sql
-RETURN coalesce(CASE WHEN params <> '{}' THEN json_problem('params', params, 1000000) END,
-                CASE WHEN metadata <> '{}' THEN json_problem('metadata', metadata, 65536) END);
 
 CREATE FUNCTION request_problem(r request) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
@@ -44,7 +41,9 @@ BEGIN
         WHEN r.start_at > clock_timestamp() + interval '366 days' OR r.start_in > 366 * 86400 THEN
             'start_at is more than a year away'
         WHEN r.mask IS NOT NULL AND r.inputs = '[]' THEN 'a mask needs an input image'
-        ELSE objects_problem(r.params, r.metadata)
+        ELSE coalesce(
+            CASE WHEN r.params <> '{}' THEN json_problem('params', r.params) END,
+            CASE WHEN r.metadata <> '{}' THEN json_problem('metadata', r.metadata) END)
     END;
 END $$;
 
