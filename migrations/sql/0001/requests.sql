@@ -12,25 +12,27 @@ CREATE TYPE request AS (
 CREATE FUNCTION priority_rank(priority text) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN array_position('{high,normal,low}'::text[], priority);
 
-CREATE FUNCTION json_problem(name text, value jsonb, max_bytes integer) RETURNS text
-LANGUAGE plpgsql AS $$
+CREATE FUNCTION json_problem(name text, value jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    max_bytes integer := CASE name WHEN 'params' THEN 1000000 ELSE 65536 END;
 BEGIN
     RETURN CASE
         WHEN jsonb_typeof(value) <> 'object' THEN name || ' must be a JSON object'
-        WHEN octet_length(value::text) > max_bytes THEN
-            format('%s is larger than %s bytes', name, max_bytes)
         -- PostgreSQL stores both of these, but JSON parsers then refuse to read the job.
         WHEN value @? 'strict $.**{33}' THEN name || ' is nested deeper than 32 levels'
         WHEN value @? 'strict $.** ? (@.type() == "number" && @.abs() > 1e308)' THEN
             name || ' holds a number that is too large'
+        -- Last, since such a number is written out with all of its digits.
+        WHEN octet_length(value::text) > max_bytes THEN
+            format('%s is larger than %s bytes', name, max_bytes)
     END;
 END $$;
 
 CREATE FUNCTION request_problem(r request) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     RETURN CASE
-        WHEN r.prompt IS NULL OR r.prompt !~ '\S' THEN 'the prompt is empty'
         WHEN length(r.prompt) > 1000000 THEN 'the prompt is longer than 1,000,000 characters'
+        WHEN r.prompt IS NULL OR r.prompt !~ '\S' THEN 'the prompt is empty'
         WHEN coalesce(length(r.owner), 0) NOT BETWEEN 1 AND 256 THEN
             'owner must have 1 to 256 characters'
         WHEN length(r.key) NOT BETWEEN 1 AND 256 THEN 'key must have 1 to 256 characters'
@@ -40,8 +42,8 @@ BEGIN
             'start_at is more than a year away'
         WHEN r.mask IS NOT NULL AND r.inputs = '[]' THEN 'a mask needs an input image'
         ELSE coalesce(
-            CASE WHEN r.params <> '{}' THEN json_problem('params', r.params, 1000000) END,
-            CASE WHEN r.metadata <> '{}' THEN json_problem('metadata', r.metadata, 65536) END)
+            CASE WHEN r.params <> '{}' THEN json_problem('params', r.params) END,
+            CASE WHEN r.metadata <> '{}' THEN json_problem('metadata', r.metadata) END)
     END;
 END $$;
 
