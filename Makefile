@@ -3,22 +3,34 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install demo test test-models chaos bench bench-batching bench-crowd bench-wide lint format
-.PHONY: postgres s3 browser nginx deploy-tools
+# What depends on the planner, the catalogue or the protocol. `NEWEST_TESTS=tests` runs them all.
+NEWEST_TESTS := tests/test_migrations.py tests/test_claim.py tests/test_plans.py \
+	tests/environments/test_pooler.py tests/environments/test_dead_listener.py -k 'not 10000_picks'
+
+.PHONY: install demo test test-newest test-models chaos soak lint format
+.PHONY: bench bench-batching bench-crowd bench-wide
+.PHONY: postgres s3 pgbouncer browser nginx faketime aws deploy-tools
 
 install: $(VENV)/.base postgres
 
 demo: install
 	$(BIN)/orchestrator demo
 
-test: lint postgres s3 browser nginx deploy-tools
+test: lint postgres s3 pgbouncer browser nginx faketime aws deploy-tools
 	$(BIN)/pytest --numprocesses 3
+
+test-newest: $(VENV)/.dev s3 pgbouncer
+	@scripts/install-newest-postgres.sh $(VENV)
+	PATH="$(abspath $(VENV))/postgresql-newest/bin:$$PATH" $(BIN)/pytest --numprocesses 3 $(NEWEST_TESTS)
 
 test-models: $(VENV)/.local postgres s3
 	$(BIN)/pytest tests/models --timeout 1200
 
 chaos: $(VENV)/.dev postgres s3
 	$(BIN)/python -m tests.chaos $(if $(SEED),--seed $(SEED))
+
+soak: $(VENV)/.dev postgres s3
+	$(BIN)/python -m benchmarks.soak $(MINUTES)
 
 bench: $(VENV)/.dev $(VENV)/peers/.done postgres s3
 	$(BIN)/python -m benchmarks.compare $(VENV)/peers/bin/python
@@ -47,6 +59,15 @@ postgres: $(VENV)/.base
 
 s3: $(VENV)/.base
 	@scripts/install-s3.sh $(VENV)
+
+pgbouncer: $(VENV)/.base
+	@scripts/install-pgbouncer.sh $(VENV)
+
+faketime:
+	@scripts/install-faketime.sh
+
+aws: $(VENV)/.base
+	@scripts/install-aws.sh $(VENV)
 
 browser:
 	@scripts/install-browser.sh

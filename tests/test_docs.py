@@ -103,7 +103,7 @@ def test_the_sample_order_commits_with_its_job(sandbox, client):
     engine = create_engine(url, poolclass=NullPool)
     Base.metadata.create_all(engine)
     with Session(engine) as session:
-        names = {"client": client, "session": session, "order": Order(id=1, prompt="a fox")}
+        names = {"client": client, "session": session, "order": Order(prompt="a fox")}
         exec(python_with("session.add(order)"), names)
     assert [(job.key, job.prompt) for job in client.list()] == [("order-1", "a fox")]
 

@@ -35,6 +35,22 @@ def test_commands_parse(page):
         command.make_parser(command.context_class(command)).parse_args(words)
 
 
+def test_the_list_of_commands_is_whole_and_has_only_real_options():
+    rows = re.findall(r"^\| (`[a-z].*?) \| (.*) \|$", commands_table(), re.MULTILINE)
+    named = set()
+    for usages, meaning in rows:
+        commands = [command_of(usage)[0] for usage in re.findall("`(.*?)`", usages)]
+        options = {name for command in commands for param in command.params for name in param.opts}
+        assert set(re.findall(r"--[a-z-]+", usages + meaning)) <= options, usages
+        named |= {command.name for command in commands}
+    assert named == {*PROGRAM.commands, *PROGRAM.commands["keys"].commands} - {"keys"}
+
+
+def commands_table():
+    page = (ROOT / "docs/commands.md").read_text()
+    return page.partition("| Command | What it does |")[2].partition("\n\n")[0]
+
+
 def test_troubleshooting_quotes_real_messages():
     texts = [path.read_text().replace("''", "'") for path in ROOT.glob("migrations/sql/*/*.sql")]
     for path in ROOT.glob("orchestrator/**/*.py"):

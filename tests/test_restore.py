@@ -48,6 +48,7 @@ def test_it_deletes_no_object_until_it_is_told_that_it_is_the_original(sandbox, 
     with restored() as client:
         assert "--as copy" in cli("restored").stderr
         assert "orchestrator restored" in cli("migrate").stderr
+        assert "orchestrator restored" in cli("doctor").stdout
         with pytest.raises(ConfigError, match="nothing was erased"):
             client.erase(job.id)
         assert "orchestrator restored" in expire_all(cli).stderr

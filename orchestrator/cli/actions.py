@@ -9,7 +9,6 @@ import orchestrator
 from orchestrator.cli.output import AsJson, print_json, say
 from orchestrator.cli.times import read_moment
 from orchestrator.domain.errors import InvalidRequest, NotFound, OrchestratorError
-from orchestrator.domain.ids import checked_owner
 from orchestrator.domain.words import counted
 
 REFUSALS_SHOWN = 20
@@ -93,16 +92,8 @@ def erase(
     as_json: AsJson = False,
 ) -> None:
     """Cancel jobs, and delete their prompts, results and files for good."""
-    from orchestrator.client import erasure
-
     wanted = _given_once(owner=owner) | ({} if job_id is None else {"job_id": job_id})
-    if account and wanted.keys() != {"owner"}:
-        raise InvalidRequest("an account is erased by its owner alone, with no job's id")
-    client = orchestrator.Client()
-    if account and not dry_run:
-        erased = erasure.erase_account(client._backend, checked_owner(wanted["owner"]))
-    else:
-        erased = client.erase(**wanted, dry_run=dry_run)
+    erased = orchestrator.Client().erase(**wanted, account=account, dry_run=dry_run)
     if not erased.jobs and owner and owner[0] != owner[0].strip():
         raise NotFound(f"the owner {owner[0]!r} has no jobs; mind the spaces around its name")
     if as_json:

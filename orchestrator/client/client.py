@@ -181,9 +181,19 @@ class Client:
         return bulk.retry(self._backend, wanted, status, dry_run=dry_run)
 
     def erase(
-        self, job_id: JobId | Unset = UNSET, *, owner: Scope = ANY_OWNER, dry_run: bool = False
+        self,
+        job_id: JobId | Unset = UNSET,
+        *,
+        owner: Scope = ANY_OWNER,
+        account: bool = False,
+        dry_run: bool = False,
     ) -> Erased:
-        """Cancel and delete a job or, with only `owner`, all of theirs. Usage totals are kept."""
+        """Cancel and delete a job or, with only `owner`, all of theirs.
+
+        Its keys, limits and usage stay, unless it is the whole `account`.
+        """
+        if account and (job_id is not UNSET or owner is ANY_OWNER):
+            raise InvalidRequest("an account is erased by its owner alone, with no job's id")
         if job_id is not UNSET:
             if dry_run:
                 self.get(job_id, owner=owner)
@@ -193,7 +203,8 @@ class Client:
             raise InvalidRequest("name a job or an owner to erase")
         if dry_run:
             return Erased(jobs=self._backend.run(jobs.count_of(checked_owner(owner))), objects=0)
-        return erasure.erase_owner(self._backend, checked_owner(owner))
+        erase = erasure.erase_account if account else erasure.erase_owner
+        return erase(self._backend, checked_owner(owner))
 
     def usage(
         self,

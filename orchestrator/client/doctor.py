@@ -10,7 +10,7 @@ from typing import Literal
 from orchestrator.client.backend import Backend
 from orchestrator.client.reports import workers_and_processes
 from orchestrator.db import fleet as fleet_queries
-from orchestrator.db import reports, webhooks
+from orchestrator.db import reports, restore, webhooks
 from orchestrator.db.binaries import OLDEST_MAJOR
 from orchestrator.db.blocking_link import BlockingLink
 from orchestrator.domain import clock
@@ -89,6 +89,8 @@ def _database(backend: Backend) -> Iterator[Finding]:
 def _schema(backend: Backend) -> Iterator[Finding]:
     backend.verify()
     yield Finding("schema", "ok", "up to date")
+    if backend.run(restore.is_restored()):
+        yield Finding("restore", "warning", restore.UNDECIDED)
 
 
 def _store(backend: Backend) -> Iterator[Finding]:

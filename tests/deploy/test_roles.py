@@ -107,7 +107,7 @@ def test_a_backend_can_use_every_method_of_the_client(installed, receiver, bare_
     assert client.retry(client.cancel(last.id).id).status == "queued"
     assert client.cancel_many(owner="bob") == 202
     assert len(client.retry_many(owner="bob", status="cancelled").jobs) == 202
-    assert client.erase(owner="bob").jobs == 405
+    assert client.erase(owner="bob", account=True).jobs == 405
 
     bare_cli.worker()
     [image] = client.wait(edit.id, 60).outputs
