@@ -1,9 +1,10 @@
 """Workers and clients through outages of PostgreSQL and of S3."""
 
 from concurrent.futures import ThreadPoolExecutor
-from signal import SIGTERM
+from signal import SIGCONT, SIGSTOP, SIGTERM
 
 import httpx
+import pytest
 
 from orchestrator.db import leases
 from orchestrator.testing import Databases, Gate, Reply, Sandbox
@@ -92,9 +93,10 @@ def test_a_finalize_whose_answer_is_lost_keeps_its_objects(sandbox, cli, databas
     assert stored_files(sandbox) == [output.key, output.thumbnail_key]
 
 
-def test_a_claim_whose_answer_is_lost_spends_no_attempt(sandbox, cli, database_proxy):
+@pytest.mark.parametrize("how", ["lose_answer", "silence_after"])
+def test_a_claim_whose_answer_is_lost_spends_no_attempt(sandbox, cli, database_proxy, how):
     cli.worker()
-    database_proxy.lose_answer(b'"choices"', answer=b'"token"')
+    getattr(database_proxy, how)(b'"choices"', answer=b'"token"')
     job = sandbox.client.wait(sandbox.client.enqueue("a fox", route="text").id, 30)
     assert database_proxy.lost_an_answer.is_set()
     assert story(job) == [("simulated", "succeeded")]
@@ -105,15 +107,17 @@ def test_a_claim_whose_answer_comes_too_late_buys_nothing(sandbox, cli, database
     database_proxy.stall_after(b'"choices"', answer=b'"token"')
     job = sandbox.client.enqueue("a fox", route="text")
     assert database_proxy.lost_an_answer.wait(30)
+    slow.signal(SIGSTOP)
     sql("UPDATE orchestrator.leases SET expires_at = now(), duration = '0 s'")
+    database_proxy.mend()
     sandbox.drain()
     sql(
         "SELECT pg_sleep_until(%s + interval '2.1 s')",
         sandbox.client.get(job.id).attempts[0].started_at,
     )
-    database_proxy.mend()
-    slow.wait_for("discarded")
-    assert len(sandbox.provider.calls) == 1
+    slow.signal(SIGCONT)
+    sandbox.client.wait(sandbox.client.enqueue("an owl", route="text").id, 30)
+    assert [call.prompt for call in sandbox.provider.calls] == ["a fox", "an owl"]
 
 
 def test_a_workers_probe_deletes_those_that_crashes_have_left(s3_sandbox, bucket):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
+from uuid import uuid4
 
 from orchestrator.client.backend import Backend
 from orchestrator.client.reports import workers_and_processes
@@ -94,7 +95,9 @@ def _schema(backend: Backend) -> Iterator[Finding]:
 
 
 def _store(backend: Backend) -> Iterator[Finding]:
-    key = backend.store.write_probe()
+    # Not among the workers' probes, which one of them might delete before this is read.
+    key = f"doctor-{uuid4()}"
+    backend.store.put(key, b"probe", "text/plain")
     try:
         if not backend.store.get(key):
             raise StorageError("an object came back empty")

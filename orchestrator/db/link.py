@@ -19,11 +19,11 @@ class Link:
         self._connection: psycopg.AsyncConnection[Any] | None = None
         self._lock = asyncio.Lock()
 
-    async def run(self, query: Query[T]) -> T:
+    async def run(self, query: Query[T], timeout: float | None = None) -> T:
         async with self._lock:
             is_new = self._connection is None
             connection = self._connection = self._connection or await connect_async(self._conninfo)
-            watchdog = asyncio.get_running_loop().call_later(self._timeout, self.hang_up)
+            watchdog = asyncio.get_running_loop().call_later(timeout or self._timeout, self.hang_up)
             try:
                 if is_new or clock.is_stale():
                     set_up = session.set_up(connection)

@@ -41,12 +41,6 @@ class Store(ABC):
         with suppress(StorageError):
             self.delete_folders(["probes"])
 
-    def write_probe(self) -> str:
-        """Prove that the store takes writes. Returns the key, for the caller to delete."""
-        key = f"probe-{secrets.token_hex(8)}"
-        self.put(key, b"probe", "text/plain")
-        return key
-
 
 def checked_key(key: str) -> str:
     if "\0" in key or "\\" in key or {"", ".", ".."} & set(key.split("/")):

@@ -91,7 +91,7 @@ class Claimer:
             rooms=self.capacity.rooms(),
         )
         self._jobs.expect_claim(self._options.lease)
-        claimed = await self._link.run(leases.claim(request))
+        claimed = await self._link.run(leases.claim(request), self._options.lease_patience)
         # A resumed job may be on a route that has changed since.
         await self._view.learn({lease.lane for lease in claimed.leases if lease.polled})
         self._unanswered = None

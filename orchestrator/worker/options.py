@@ -58,3 +58,8 @@ class Options:
     @property
     def period(self) -> timedelta:
         return timedelta(seconds=self.lease)
+
+    @property
+    def lease_patience(self) -> float:
+        """How long a claim or a renewal may go unanswered and be sent again while it counts."""
+        return max(self.lease / 3, 2)

@@ -63,7 +63,7 @@ class Runtime:
 
         # Nothing slow shares a connection with anything that must be prompt.
         claims, results, chores, notifications = link(30), link(30), link(120), link(10)
-        renewals = link(max(options.lease / 3, 2))
+        renewals = link(options.lease_patience)
         self.watch = link(10)
         self._claims = claims
 

@@ -6,6 +6,9 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+
+import psutil
 
 COMMAND = [sys.executable, "-m", "orchestrator"]
 
@@ -38,6 +41,14 @@ class Process:
     def signal(self, number):
         self.popen.send_signal(number)
 
+    def kill(self):
+        """With its children, which would keep its pipes open."""
+        if self.popen.poll() is None:
+            parent = psutil.Process(self.popen.pid)
+            for process in (parent, *parent.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
     def exit_code(self):
         code = self.popen.wait(60)
         self._reader.join()
@@ -55,7 +66,7 @@ class Commands:
 
     def __exit__(self, *error):
         for process in self._started:
-            process.popen.kill()
+            process.kill()
             process.exit_code()
             process.popen.stdout.close()
             process.popen.stderr.close()
