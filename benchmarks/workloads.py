@@ -95,7 +95,7 @@ def database_time(trial):
         connection.execute(f"ALTER DATABASE {connection.info.dbname} SET track_functions = pl")
     throughput("nothing", {"ours": 40_000})(trial)
     total = "SELECT sum(total_time) / 40 FROM pg_stat_user_functions WHERE funcname IN ({})"
-    parts = {"enqueue": "'submit'", "claim": "'claim', 'load_work'", "result": "'settle'"}
+    parts = {"enqueue": "'enqueue_many'", "claim": "'claim', 'load_work'", "result": "'settle'"}
     return {f"{part}, µs a job": trial.sql(total.format(names)) for part, names in parts.items()}
 
 

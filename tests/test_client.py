@@ -197,7 +197,7 @@ def test_a_wait_that_times_out_leaves_the_job_alone(client):
 
 
 def test_waits_are_woken_by_notification_over_few_connections(sandbox, cli, sql, monkeypatch):
-    monkeypatch.setattr("orchestrator.client.watch.POLL_EVERY", 3600)
+    monkeypatch.setattr("orchestrator.client.wait.POLL_EVERY", 3600)
     sandbox.provider.always(Reply(delay=0.5))
 
     async def many_waits():

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 from orchestrator import ConfigError, Erased, InvalidRequest, NotFound
-from orchestrator.client.submission import Submission
+from orchestrator.client.enqueue import Enqueue
 from orchestrator.db import erasure, leases
 from orchestrator.db.binaries import find_binaries
 from orchestrator.storage import keys
@@ -185,7 +185,7 @@ def test_an_erase_that_the_store_cuts_short_can_be_repeated(
 
 
 def test_an_enqueue_whose_inputs_were_erased_under_it_is_refused(sandbox, client):
-    uploaded = Submission(client._backend, [private(route="image")])
+    uploaded = Enqueue(client._backend, [private(route="image")])
     assert client.erase(owner="u") == Erased(jobs=0, objects=1)
     with pytest.raises(InvalidRequest, match="their owner was erased"):
         uploaded.send()
@@ -254,7 +254,7 @@ def test_an_erased_jobs_late_upload_is_removed_even_across_a_restart(sandbox, cl
 
 
 def test_an_enqueue_is_refused_once_upkeep_may_have_given_its_inputs_up(sandbox, sql):
-    [row] = sql("""SELECT orchestrator.submit(json_build_array(json_build_object(
+    [row] = sql("""SELECT orchestrator.enqueue_many(json_build_array(json_build_object(
         'id', orchestrator.first_id_at(now() - interval '23.5 h'), 'route', 'image', 'prompt', 'x',
         'owner', 'u', 'inputs', '[{}]'::json)), false) AS answer""")
     assert "the upload took a day" in row["answer"]["problems"][0]["message"]
@@ -265,7 +265,7 @@ def test_inputs_are_removed_once_their_enqueue_is_rolled_back_and_not_before(san
         job = client.enqueue("x", route="image", owner="slow", inputs=[picture()], connection=slow)
         kept = stored_files(sandbox)
         rolled_back(sandbox)
-        still_uploading = Submission(client._backend, [private(route="image")])
+        still_uploading = Enqueue(client._backend, [private(route="image")])
         assert len(stored_files(sandbox)) == 3
         sandbox.drain()
         assert len(stored_files(sandbox)) == 2
@@ -278,7 +278,7 @@ def test_inputs_are_removed_once_their_enqueue_is_rolled_back_and_not_before(san
 
 
 def test_the_inputs_of_a_client_that_died_are_removed_after_a_day(sandbox, client, sql):
-    Submission(client._backend, [private(route="image")])
+    Enqueue(client._backend, [private(route="image")])
     sql("UPDATE orchestrator.uploads SET due_at = due_at - interval '1 day'")
     sandbox.drain()
     assert stored_files(sandbox) == []

@@ -88,4 +88,4 @@ def test_statements_are_prepared_on_a_direct_connection(sandbox, client):
     client.enqueue("a fox", route="text")
     client.list()
     [statement] = client._backend.run(Query("SELECT statement FROM pg_prepared_statements", list))
-    assert "orchestrator.submit" in statement
+    assert "orchestrator.enqueue_many" in statement

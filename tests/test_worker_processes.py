@@ -188,7 +188,7 @@ def test_outputs_that_arrive_after_a_cancel_are_deleted(sandbox, cli, gate, sql)
 def test_polling_finds_a_job_that_no_notification_announced(sandbox, cli, sql):
     sql("""CREATE FUNCTION orchestrator.pg_notify(text, text) RETURNS void
            LANGUAGE plpgsql AS 'BEGIN END'""")
-    for function in ("submit", "settle"):
+    for function in ("enqueue_many", "settle"):
         sql(f"ALTER FUNCTION orchestrator.{function} SET search_path = orchestrator, pg_catalog")
     cli.worker()
     for _ in range(2):

@@ -18,7 +18,7 @@ from orchestrator.cli.rerun import Rerun
 from orchestrator.cli.waiting import explaining
 from orchestrator.client import bulk
 from orchestrator.client.client import Client
-from orchestrator.client.submission import Submission
+from orchestrator.client.enqueue import Enqueue
 from orchestrator.db import fleet
 from orchestrator.domain.accounts import Estimate, Retried
 from orchestrator.domain.costs import describe_total, total_of
@@ -50,7 +50,7 @@ def enqueue_file(
     if retry and not keys and not (rerun and rerun.is_resumed):
         raise InvalidRequest("--retry needs a `key` column, or the --out of an unfinished run")
     with rerun.beginning() if rerun else nullcontext():
-        jobs, repeats = _submit(client, path, file, lambda s: (s.send(), s.repeats))
+        jobs, repeats = _send(client, path, file, lambda s: (s.send(), s.repeats))
     more = f"; {repeats:,} more had been already" if repeats else ""
     say(f"Enqueued {counted(len(jobs) - repeats, 'job')}{more}.")
     batch = Batch(keys, dict(zip(file.requests, jobs, strict=True)), rerun)
@@ -65,7 +65,7 @@ def estimate_file(
 ) -> Estimate:
     file = _read(client, path, defaults)
     _keyed_for_rerun(file, path, out)
-    return _submit(client, path, file, Submission.estimate, dry_run=True)
+    return _send(client, path, file, Enqueue.estimate, dry_run=True)
 
 
 def _read(client: Client, path: Path, defaults: dict[str, Any]) -> JobFile:
@@ -107,11 +107,11 @@ def _retry(client: Client, batch: Batch) -> None:
     _follow_retries(client, batch)
 
 
-def _submit(
+def _send(
     client: Client,
     path: Path,
     file: JobFile,
-    send: Callable[[Submission], T],
+    send: Callable[[Enqueue], T],
     *,
     dry_run: bool = False,
 ) -> T:
@@ -119,7 +119,7 @@ def _submit(
     requests = file.requests.values()
     try:
         # With a bad row already known, the rest are only checked, to name every fault at once.
-        result = send(Submission(client._backend, requests, dry_run=dry_run or bool(file.problems)))
+        result = send(Enqueue(client._backend, requests, dry_run=dry_run or bool(file.problems)))
     except LimitReached as refusal:
         if file.problems:
             raise _refusal(path, file) from None

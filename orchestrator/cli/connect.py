@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import sys
 import tomllib
 from typing import Annotated, Any
 
@@ -66,7 +65,7 @@ def connect(
     if len(name) > 200 or not name.isprintable():
         raise ConfigError("the name must be one line of at most 200 characters")
     session = Session(endpoint(url, allow_plain=allow_plain), _key(), spec, name, slots)
-    log_to_stderr(logging.INFO, as_json=not sys.stderr.isatty())
+    log_to_stderr(logging.INFO)
     uvloop.run(session.run())
 
 

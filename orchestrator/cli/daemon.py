@@ -1,7 +1,5 @@
 """What a process that runs for long does first."""
 
-import sys
-
 from orchestrator import tracing
 from orchestrator.cli.garbage import collect_garbage_seldom
 from orchestrator.cli.logs import log_to_stderr
@@ -9,7 +7,7 @@ from orchestrator.cli.memory import keep_memory_flat
 
 
 def set_up_daemon(command: str, log_level: int) -> None:
-    log_to_stderr(log_level, as_json=not sys.stderr.isatty())
+    log_to_stderr(log_level)
     tracing.export_if_asked(f"orchestrator-{command}")
     collect_garbage_seldom()
     keep_memory_flat()

@@ -128,7 +128,7 @@ def generate(
     from orchestrator.cli.saving import make_folder
     from orchestrator.cli.waiting import report
 
-    log_to_stderr(logging.WARNING, as_json=False)
+    log_to_stderr(logging.WARNING, plain=True)
     client = orchestrator.Client()
     make_folder(out)
     job = client.enqueue(prompt, **_request(context.params))

@@ -29,12 +29,13 @@ class _Formatter(logging.Formatter):
         return printable(f"{moment.astimezone():%H:%M:%S} {level:7} {event}  {pairs}")
 
 
-def log_to_stderr(level: int, *, as_json: bool) -> None:
+def log_to_stderr(level: int, *, plain: bool = False) -> None:
+    """As JSON, unless a person is reading."""
     # No line shows these, and a worker writes one for each job. The logging HOWTO names them.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(as_json))
+    handler.setFormatter(_Formatter(as_json=not (plain or sys.stderr.isatty())))
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING))
     logging.getLogger("orchestrator").setLevel(level)
     logging.getLogger("pyvips").setLevel(logging.ERROR)  # A damaged image is reported on its job.

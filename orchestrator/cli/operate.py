@@ -1,17 +1,14 @@
 """Commands that run the system, and look at it as a whole."""
 
 import logging
-from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
-from orchestrator.cli.output import AsJson, print_json, print_table
+from orchestrator.cli.output import AsJson, print_json, print_table, time_since
 from orchestrator.cli.webhooks import print_webhooks
-from orchestrator.domain import clock
 from orchestrator.domain.errors import ConfigError
-from orchestrator.domain.words import duration
 from orchestrator.worker.options import DEFAULT_CONCURRENCY, DEFAULT_LEASE, DEFAULT_METRICS_HOST
 
 Local = Annotated[
@@ -125,7 +122,7 @@ def status(as_json: AsJson = False) -> None:
 
 def _route_row(route: dict[str, Any]) -> list[object]:
     oldest = route["oldest_queued_at"]
-    age = oldest and duration((clock.now() - datetime.fromisoformat(oldest)).total_seconds())
+    age = oldest and time_since(oldest)
     finished = route["succeeded_last_hour"], route["failed_last_hour"]
     return [route["route"], route["queued"], route["running"], age, *finished]
 

@@ -4,9 +4,13 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Annotated
 
 import typer
+
+from orchestrator.domain import clock
+from orchestrator.domain.words import duration
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -33,6 +37,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def time_since(moment: str) -> str:
+    return duration((clock.now() - datetime.fromisoformat(moment)).total_seconds())
 
 
 def one_line(text: str, limit: int | None = None) -> str:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -48,7 +47,7 @@ class Supervisor:
         self._error: OrchestratorError | None = None
 
     def run(self, count: int) -> None:
-        log_to_stderr(self._plan.log_level, as_json=not sys.stderr.isatty())
+        log_to_stderr(self._plan.log_level)
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: self._on_signal())

@@ -1,13 +1,10 @@
 """The command that looks at webhooks, and sends their deliveries again."""
 
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
-from orchestrator.cli.output import AsJson, print_json, print_table, say
-from orchestrator.domain import clock
-from orchestrator.domain.words import duration
+from orchestrator.cli.output import AsJson, print_json, print_table, say, time_since
 
 
 def webhooks(
@@ -43,11 +40,7 @@ def print_webhooks(states: list[dict[str, Any]]) -> None:
 
 def _row(hook: dict[str, Any]) -> list[object]:
     health = "down" if hook["down"] else "failing" if hook["failing"] else "up"
-    oldest = hook["oldest_pending_at"] and _age(hook["oldest_pending_at"])
-    error = hook["last_error"] and f"{hook['last_error']} ({_age(hook['last_error_at'])} ago)"
+    oldest = hook["oldest_pending_at"] and time_since(hook["oldest_pending_at"])
+    error = hook["last_error"] and f"{hook['last_error']} ({time_since(hook['last_error_at'])} ago)"
     state = health if hook["served"] else "no worker"
     return [hook["name"], state, hook["pending"], hook["given_up"], oldest, error]
-
-
-def _age(moment: str) -> str:
-    return duration((clock.now() - datetime.fromisoformat(moment)).total_seconds())

@@ -12,9 +12,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from orchestrator.client.backend import Backend
 from orchestrator.client.client import Client
-from orchestrator.client.follow import Follow
-from orchestrator.client.submission import Submission
-from orchestrator.client.watch import Jobs, Waiter, Wake, Watch, checked_ids
+from orchestrator.client.enqueue import Enqueue
+from orchestrator.client.wait import Jobs, Wait, Waiter, Wake, checked_ids
+from orchestrator.client.watch import Watch
 from orchestrator.db import borrowed
 from orchestrator.db.pool import POOL_SIZE
 from orchestrator.domain.event import Event
@@ -83,11 +83,11 @@ class AsyncClient:
             return await self._in_thread(partial(self._client.enqueue_many, requests), store=store)
         if not borrowed.is_async(connection):
             raise TypeError("AsyncClient needs an async connection; use Client with this one")
-        submission = await self._in_thread(
-            partial(Submission, self._client._backend, requests), store=store
+        enqueue = await self._in_thread(
+            partial(Enqueue, self._client._backend, requests), store=store
         )
-        result = await borrowed.run_async(connection, submission.query())
-        return await self._in_thread(partial(submission.finish, result), store=store)
+        result = await borrowed.run_async(connection, enqueue.query())
+        return await self._in_thread(partial(enqueue.finish, result), store=store)
 
     async def wait(
         self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
@@ -106,14 +106,14 @@ class AsyncClient:
         self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> AsyncIterator[Generation]:
         return self._sleep_through(
-            partial(Watch, self._client._backend, job_ids, scope(owner), timeout)
+            partial(Wait, self._client._backend, job_ids, scope(owner), timeout)
         )
 
     def events(
         self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> AsyncIterator[Event]:
         return self._sleep_through(
-            partial(Follow, self._client._backend, job_id, scope(owner), timeout)
+            partial(Watch, self._client._backend, job_id, scope(owner), timeout)
         )
 
     async def close(self) -> None:

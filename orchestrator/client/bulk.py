@@ -7,7 +7,7 @@ from typing import Any, get_args
 from uuid import UUID
 
 from orchestrator.client.backend import Backend
-from orchestrator.client.submission import Submission
+from orchestrator.client.enqueue import Enqueue
 from orchestrator.db import fleet, jobs, selected
 from orchestrator.db.query import Query
 from orchestrator.db.selected import Filter
@@ -109,7 +109,7 @@ def _retry_together(backend: Backend, old: list[Generation], result: Retried) ->
     requests = {job.id: request_to_retry(backend, job) for job in old}
     while requests:
         try:
-            new = Submission(backend, requests.values()).send()
+            new = Enqueue(backend, requests.values()).send()
         except Refused as refusal:
             if not refusal.problems:
                 raise

@@ -11,9 +11,9 @@ from typing import Any, Literal, Self, Unpack, get_args
 
 from orchestrator.client import access, accounts, bulk, erasure, switches
 from orchestrator.client.backend import Backend
-from orchestrator.client.follow import Follow
-from orchestrator.client.submission import Submission
-from orchestrator.client.watch import Jobs, T, Waiter, Wake, Watch, checked_ids
+from orchestrator.client.enqueue import Enqueue
+from orchestrator.client.wait import Jobs, T, Wait, Waiter, Wake, checked_ids
+from orchestrator.client.watch import Watch
 from orchestrator.db import access as api_keys
 from orchestrator.db import accounts as ledger
 from orchestrator.db import borrowed, fleet, jobs
@@ -70,14 +70,14 @@ class Client:
         """Add all of the jobs or, if any is refused, none. They are returned in the same order."""
         if connection is not None and borrowed.is_async(connection):
             raise TypeError("an async connection needs AsyncClient")
-        submission = Submission(self._backend, requests)
+        enqueue = Enqueue(self._backend, requests)
         if connection is None:
-            return submission.send()
-        return submission.finish(borrowed.run(connection, submission.query()))
+            return enqueue.send()
+        return enqueue.finish(borrowed.run(connection, enqueue.query()))
 
     def estimate(self, requests: Iterable[JobRequest]) -> Estimate:
         """Check the requests as `enqueue_many` would, and say what they would cost."""
-        return Submission(self._backend, requests, dry_run=True).estimate()
+        return Enqueue(self._backend, requests, dry_run=True).estimate()
 
     def get(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> Generation:
         job_id = checked_id(job_id)
@@ -118,13 +118,13 @@ class Client:
         self, job_ids: Jobs, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> Iterator[Generation]:
         """Yield each job as it finishes. `timeout` is for all of them together."""
-        return _sleep_through(partial(Watch, self._backend, job_ids, scope(owner), timeout))
+        return _sleep_through(partial(Wait, self._backend, job_ids, scope(owner), timeout))
 
     def events(
         self, job_id: JobId, timeout: float | None = None, *, owner: Scope = ANY_OWNER
     ) -> Iterator[Event]:
         """Yield the job's progress and text as they come, and last the finished job."""
-        return _sleep_through(partial(Follow, self._backend, job_id, scope(owner), timeout))
+        return _sleep_through(partial(Watch, self._backend, job_id, scope(owner), timeout))
 
     def waiting_for(self, job_id: JobId, *, owner: Scope = ANY_OWNER) -> str | None:
         """Why a queued job is not running, in words for an operator. None for any other job."""
@@ -151,7 +151,7 @@ class Client:
             raise InvalidRequest(
                 f"only a failed or cancelled job can be retried; it is {old.status}"
             )
-        return Submission(self._backend, [bulk.request_to_retry(self._backend, old)]).send()[0]
+        return Enqueue(self._backend, [bulk.request_to_retry(self._backend, old)]).send()[0]
 
     def cancel_many(
         self,

@@ -32,9 +32,9 @@ class Place(Record):
     holdup: Holdup | None
 
 
-def submit(requests: str, *, dry_run: bool = False) -> Query[Any]:
+def enqueue_many(requests: str, *, dry_run: bool = False) -> Query[Any]:
     # Text both ways and CAST, not ::, so that any driver on the caller's side can run it.
-    sql = f"""SELECT CAST(orchestrator.submit(CAST(CAST(%(requests)s AS text) AS json), {dry_run})
+    sql = f"""SELECT CAST(orchestrator.enqueue_many(CAST(CAST(%(requests)s AS text) AS json), {dry_run})
               AS text)"""
     return Query(sql, first_json, {"requests": requests}, prepare=True)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, cast, get_args
 
 from orchestrator.domain.failure import Failure
-from orchestrator.domain.request import MAX_IMAGE_BYTES
+from orchestrator.domain.request import MAX_IMAGE_BYTES, MAX_TEXT_BYTES
 from orchestrator.peer.engine import Engine
 from orchestrator.providers.call import Answer, Call, InputImage
 from orchestrator.providers.feed import Feed
@@ -125,7 +125,7 @@ def _message(task_id: str, news: dict[str, Any]) -> wire.Progress | wire.Text | 
 def _result(task_id: str, call: Call, answer: Answer) -> Ending:
     is_image = call.kind == "image"
     blobs = cast(list[bytes], answer.images) if is_image else [t.encode() for t in answer.texts]
-    most = MAX_IMAGE_BYTES if is_image else wire.MAX_TEXT_BYTES
+    most = MAX_IMAGE_BYTES if is_image else MAX_TEXT_BYTES
     sizes = list(map(len, blobs))
     if len(blobs) > wire.MAX_OUTPUTS or max(sizes) > most or sum(sizes) > most * call.n:
         raise Failure("no_output", f"the outputs are over {most:,} bytes each")

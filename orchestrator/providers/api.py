@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from orchestrator import tracing
 from orchestrator.domain.failure import Code, Failure
-from orchestrator.domain.request import MAX_IMAGE_BYTES
+from orchestrator.domain.request import MAX_IMAGE_BYTES, MAX_TEXT_BYTES
 from orchestrator.providers.adapter import Adapter
 from orchestrator.providers.call import Call, InputImage
 from orchestrator.providers.entries import HttpEntry
@@ -24,7 +24,6 @@ from orchestrator.providers.http import (
     code_for_status,
 )
 
-MAX_TEXT_BYTES = 16_000_000
 # A stream wraps each token in a few hundred bytes.
 MAX_STREAM_BYTES = 64_000_000
 # For a poll, a cancel or a look-up. A stalled one is better asked again.

@@ -118,6 +118,12 @@ class ProviderEntry(Entry):
             raise ValueError("set api_key_env or api_key_file, not both")
         return self
 
+    def refuse_keys_and_hosts(self, what: str, instead: str) -> None:
+        """For a kind that makes no request of its own."""
+        for key in ("api_key_env", "api_key_file", "download_hosts"):
+            if getattr(self, key):
+                raise ValueError(f"{what} takes no {key}; {instead}")
+
     def member_defaults(self) -> dict[str, Any]:
         """What its members' entries say where they leave a key out."""
         return {}

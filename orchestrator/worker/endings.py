@@ -14,7 +14,7 @@ POLL = 0.1
 async def is_drained(runtime: Runtime, since: float) -> bool:
     """Whether nothing is left on its routes. Raises `Stalled` where the rest needs a person."""
     view = runtime.view
-    left = await runtime.watch.run(upkeep.jobs_left())
+    left = await runtime.errands.run(upkeep.jobs_left())
     lanes = [each.lane for each in left.waiting] + [lane for lane, _ in left.unheld]
     await view.learn(lanes + left.running)
     if any(map(view.serves, left.running)):
@@ -48,7 +48,7 @@ async def _check_can_go_on(runtime: Runtime, waiting: list[upkeep.Waiting], sinc
     if not all(map(view.outages, lanes)):
         return
     # Upkeep is about to fail the jobs that are overdue or abandoned.
-    queued = await runtime.watch.run(upkeep.queued_lanes())
+    queued = await runtime.errands.run(upkeep.queued_lanes())
     await view.refresh(queued)
     if any(queued.values()) or any(map(view.removed_providers, queued)):
         return
@@ -56,11 +56,11 @@ async def _check_can_go_on(runtime: Runtime, waiting: list[upkeep.Waiting], sinc
         return
     causes = set(map(view.explain_wait, lanes))
     for job_id in (each.held_job for each in waiting if each.lasting and each.held_job):
-        place = await runtime.watch.run(jobs.place(job_id))
+        place = await runtime.errands.run(jobs.place(job_id))
         if not place or not place.holdup or not place.holdup.lasting:
             return  # Its line is about to be reopened.
         causes.add(f"job {job_id}: {place.holdup.reason}")
-    still_waiting = (await runtime.watch.run(upkeep.jobs_left())).waiting
+    still_waiting = (await runtime.errands.run(upkeep.jobs_left())).waiting
     if not {each.lane for each in waiting} <= {each.lane for each in still_waiting}:
         return  # Upkeep has failed them meanwhile.
     raise Stalled(f"the remaining jobs cannot run: {'; '.join(sorted(causes))}")

@@ -35,10 +35,10 @@ class OneJob:
         if runtime.jobs:
             self._waiting_since = time.monotonic()
             return endings.POLL
-        if not await runtime.watch.run(jobs.unfinished([self._job_id], None)):
+        if not await runtime.errands.run(jobs.unfinished([self._job_id], None)):
             return None
         pause = await runtime.claimer.claim(self._job_id, most=1)
-        place = await runtime.watch.run(jobs.place(self._job_id)) if pause else None
+        place = await runtime.errands.run(jobs.place(self._job_id)) if pause else None
         if place and not runtime.jobs:
             await endings.check_can_run(runtime, place)
             holdup = place.holdup

@@ -98,7 +98,7 @@ class Reception(Worker):
         token, period = str(uuid4()), self._options.period
         query = queries.take_over(peer.identity, peer.connection, peer.provider, token, period)
         try:
-            while (answer := await runtime.watch.run(query)).again:  # noqa: ASYNC110
+            while (answer := await runtime.errands.run(query)).again:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             await runtime.view.learn({each.lease.lane for each in answer.taken})
         except DatabaseError:

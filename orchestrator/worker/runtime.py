@@ -64,30 +64,30 @@ class Runtime:
         # Nothing slow shares a connection with anything that must be prompt.
         claims, results, chores, notifications = link(30), link(30), link(120), link(10)
         renewals = link(options.lease_patience)
-        self.watch = link(10)
+        self.errands = link(10)
         self._claims = claims
 
         self.objects = Objects(store)
         outdated = asyncio.Event()
         self.models = Models(options.local, self.wake, outdated, lazy=for_one_job)
         self.peers = Peers(self.wake, outdated)
-        self.view = View(self.watch, self._http, self.models, self.peers, options)
-        writes, publisher = Writes(results), Publisher(self.watch)
+        self.view = View(self.errands, self._http, self.models, self.peers, options)
+        writes, publisher = Writes(results), Publisher(self.errands)
         self.jobs = Jobs(Services(claims, self.view, self.objects, writes, publisher), self.wake)
         self.claimer = Claimer(self.name, options, claims, self.view, self.jobs, self.objects)
         self.check_in = CheckIn(
             self.name,
             self.claimer.capacity,
-            self.watch,
+            self.errands,
             self.view,
             self.jobs,
             self.objects,
             self.wake,
             outdated,
         )
-        self.reclaim = Reclaim(self.watch, self.view, self.jobs, writes, options)
+        self.reclaim = Reclaim(self.errands, self.view, self.jobs, writes, options)
         self.sweep = Sweep(chores, self.objects)
-        self._cancel = Cancel(self.watch, self.view)
+        self._cancel = Cancel(self.errands, self.view)
         self._deliver = Deliver(chores, self._http)
         signals = {
             channels.WORK: self.wake,
@@ -120,7 +120,7 @@ class Runtime:
             },
         }
         if options.for_peers:
-            self._steps["watching peers"] = WatchPeers(self.name, self.watch, self.peers).step
+            self._steps["watching peers"] = WatchPeers(self.name, self.errands, self.peers).step
 
     def start_duties(self) -> None:
         self._duties = [asyncio.create_task(keep_doing(*duty)) for duty in self._steps.items()]

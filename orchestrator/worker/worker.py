@@ -136,7 +136,7 @@ class Worker:
                 return None
             await self._repeat(runtime, OneJob(runtime, job_id).advance)
             await runtime.finish_jobs()
-            for job in await runtime.watch.run(jobs.get([job_id], None)):
+            for job in await runtime.errands.run(jobs.get([job_id], None)):
                 return job
         raise not_found(job_id)
 
@@ -213,7 +213,7 @@ class Worker:
         await runtime.objects.prove_writable()
         await _check_routes(runtime, self._options.routes or [])
         if self._options.local:
-            runtime.models.check_names((await runtime.watch.run(fleet.read())).providers)
+            runtime.models.check_names((await runtime.errands.run(fleet.read())).providers)
         runtime.check_in.visible = visible
         await runtime.check_in.check_in()
 
@@ -239,7 +239,7 @@ def _names(given: Sequence[str] | None) -> list[str]:
 
 async def _check_routes(runtime: Runtime, names: list[str]) -> None:
     """Refuse a misspelt route. A removed one is fine: its old jobs may still need a worker."""
-    known = await runtime.watch.run(fleet.route_names()) if names else []
+    known = await runtime.errands.run(fleet.route_names()) if names else []
     for name in names:
         if known and name not in known:
             raise ConfigError(unknown_name("route", name, known))

@@ -8,11 +8,11 @@ DROP TRIGGER departures ON queue;
 DROP FUNCTION
     utc_day, limits_of, any_owner_limit, any_budget, owner_room, owner_purse, provider_purse, fits,
     spendable, affordable, affordable_lane, has_member, dollars, why_unaffordable,
-    largest, price_terms, tariff_for, quotes_for, price_problem, book,
+    largest, price_terms, tariff_for, quotes_for, price_problem, enter_in_ledger,
     priority_rank, json_problem, request_problem, history_problem, param_problem, member_problem,
     plan_request,
     new_id, first_id_at, fingerprint, match_key, refusal, check_requests, start_of, insert_requests,
-    submit, enqueue,
+    enqueue_many, enqueue,
     queue_refusals, budget_refusals, mark_new, limit_refusals, estimate,
     open_circuit, close_circuit, forget_replaced_keys, count_result, pause_circuit, record_result,
     has_memory, add_circuits, reset_circuits,

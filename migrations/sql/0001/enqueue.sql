@@ -154,7 +154,7 @@ BEGIN
 END $$;
 
 -- Enqueues every request, or none. A dry run only checks them and hands out ids.
-CREATE FUNCTION submit(requests json, dry_run boolean) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION enqueue_many(requests json, dry_run boolean) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     result record := check_requests(requests);
@@ -188,7 +188,7 @@ BEGIN
     IF message IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = message;
     END IF;
-    result := submit(json_build_array(json_build_object(
+    result := enqueue_many(json_build_array(json_build_object(
         'route', left(route, enough), 'prompt', left(prompt, enough), 'owner', left(owner, enough),
         'key', left(key, enough), 'priority', left(priority, enough),
         'params', params, 'metadata', metadata, 'start_at', start_at)), false);

@@ -6,7 +6,7 @@ DECLARE
     name text;
 BEGIN
     FOREACH name IN ARRAY ARRAY[
-        'submit', 'enqueue', 'estimate', 'begin_uploads', 'describe', 'await_job', 'watch',
+        'enqueue_many', 'enqueue', 'estimate', 'begin_uploads', 'describe', 'await_job', 'watch',
         'place_of', 'place_in_line', 'cancel', 'cancel_unlocked', 'erase_jobs', 'erase_owner',
         'claim', 'load_work', 'book_call', 'save_submissions', 'publish', 'renew', 'hand_back', 'settle',
         'take_expired', 'take_unwanted', 'fail_queued', 'stop_overdue', 'erase_expired', 'take_litter',

@@ -95,7 +95,7 @@ END $$;
 
 -- Enters ended attempts in the ledger, under their owner and in their provider's total. It is the
 -- last lock that a transaction takes, and in one order, so that none can deadlock on it.
-CREATE FUNCTION book(ended leases[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION enter_in_ledger(ended leases[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO ledger AS total
     SELECT account.owner, utc_day(l.started_at), l.provider, count(*), sum(c.outputs),

@@ -4,7 +4,7 @@ CREATE TYPE request AS (
     id uuid, route text, owner text, key text, priority text, prompt text,
     params jsonb, inputs jsonb, mask jsonb, metadata jsonb, start_at timestamptz, start_in float8,
     traceparent text,
-    -- Filled in by submit().
+    -- Filled in by enqueue_many().
     snapshot_id integer, lane text, deadline interval, expiry interval, max_queued integer,
     quotes numeric[], least_cost numeric, fingerprint bytea, existing boolean, is_new boolean
 );

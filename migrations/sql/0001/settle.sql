@@ -162,7 +162,7 @@ BEGIN
         ended := ended || held.l;
     END LOOP;
     PERFORM announce_finished(write_results(results, attempts));
-    PERFORM book(ended);
+    PERFORM enter_in_ledger(ended);
     IF cardinality(applied) = cardinality(batch) THEN
         RETURN '[]';
     END IF;

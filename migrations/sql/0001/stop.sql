@@ -68,7 +68,7 @@ BEGIN
     -- The job behind one that was over budget may be cheaper.
     PERFORM announce_finished(ids), look_again(owners), pg_notify('orchestrator_work', '');
     IF ended <> '{}' THEN
-        PERFORM book(ended);
+        PERFORM enter_in_ledger(ended);
     END IF;
 END $$;
 

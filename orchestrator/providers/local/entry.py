@@ -83,12 +83,9 @@ class LocalEntry(ProviderEntry):
 
     @model_validator(mode="after")
     def _has_no_address(self) -> Self:
-        for key in ("api_key_env", "api_key_file", "download_hosts"):
-            if getattr(self, key):
-                raise ValueError(
-                    f"a local model takes no {key}; it has its worker's environment, such as "
-                    "HF_TOKEN"
-                )
+        self.refuse_keys_and_hosts(
+            "a local model", "it has its worker's environment, such as HF_TOKEN"
+        )
         for name in filter(_KEY_OPTION.fullmatch, self.options):
             raise ValueError(f"options: {name} would be stored; put it in the worker's environment")
         if "device" in self.options:

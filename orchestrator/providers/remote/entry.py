@@ -22,12 +22,9 @@ class RemoteEntry(ProviderEntry):
 
     @model_validator(mode="after")
     def _has_no_address(self) -> Self:
-        for key in ("api_key_env", "api_key_file", "download_hosts"):
-            if getattr(self, key):
-                raise ValueError(
-                    f"a remote provider takes no {key}; its peers get keys from "
-                    "`orchestrator keys create --worker NAME`"
-                )
+        self.refuse_keys_and_hosts(
+            "a remote provider", "its peers get keys from `orchestrator keys create --worker NAME`"
+        )
         return self
 
     def member_defaults(self) -> dict[str, Any]:

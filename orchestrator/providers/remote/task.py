@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.domain.failure import Failure
 from orchestrator.domain.generation import CUT_OFF
-from orchestrator.domain.request import MAX_IMAGE_BYTES
+from orchestrator.domain.request import MAX_IMAGE_BYTES, MAX_TEXT_BYTES
 from orchestrator.providers.call import Answer, Call
 from orchestrator.providers.remote import wire
 from orchestrator.providers.remote.channel import Channel
@@ -72,7 +72,7 @@ class Task:
         await self._has_begun.wait()
         if self.has_ended or not self._call:
             return False
-        each = MAX_IMAGE_BYTES if self._call.kind == "image" else wire.MAX_TEXT_BYTES
+        each = MAX_IMAGE_BYTES if self._call.kind == "image" else MAX_TEXT_BYTES
         if sum(result.sizes) > each * self._call.n:
             raise Closed(Close.MALFORMED, f"a result is over {each:,} bytes for each output")
         return True
@@ -102,7 +102,7 @@ class Task:
     def _hear_text(self, news: wire.Text) -> None:
         # A piece takes more memory than its characters do.
         self._streamed += max(len(news.text), 16)
-        if self._streamed > wire.MAX_TEXT_BYTES * (self._call.n if self._call else 1):
+        if self._streamed > MAX_TEXT_BYTES * (self._call.n if self._call else 1):
             raise Closed(Close.MALFORMED, "a text is too long")
         if self._call:
             self._pass_on(self._call, news)

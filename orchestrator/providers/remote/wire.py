@@ -14,7 +14,6 @@ PATH = "/v1/peers"
 # For one frame from a peer.
 MAX_FRAME_BYTES = 1_000_000
 MAX_OUTPUTS = 16
-MAX_TEXT_BYTES = 16_000_000
 MAX_WARNINGS = 16
 
 TaskId = Annotated[str, Field(max_length=64)]

@@ -15,7 +15,7 @@ from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect
 
 from orchestrator.client.backend import Backend
-from orchestrator.client.submission import Submission
+from orchestrator.client.enqueue import Enqueue
 from orchestrator.db import unanswered
 from orchestrator.domain.errors import DatabaseError, QueueFull, Refused
 from orchestrator.domain.generation import Generation
@@ -117,7 +117,7 @@ class Exchange:
         key = backend.run(unanswered.await_answer(owner, self.given_key, digest, retries, holder))
         self._entry = unanswered.Entry(owner, key, holder)
         try:
-            return Submission(backend, [{**request, "owner": owner, "key": key}]).send()[0]
+            return Enqueue(backend, [{**request, "owner": owner, "key": key}]).send()[0]
         except QueueFull:
             backend.run(unanswered.give_up_on(None, self._entry))
             raise

@@ -58,7 +58,7 @@ _NUL = re.compile(r"(?<!\\)(\\\\)*\\u0000")
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-class Submission:
+class Enqueue:
     def __init__(
         self, backend: Backend, requests: Iterable[Mapping[str, Any]], *, dry_run: bool = False
     ) -> None:
@@ -78,7 +78,7 @@ class Submission:
             self._upload_inputs()
 
     def query(self, *, dry_run: bool = False) -> Query[Any]:
-        return jobs.submit(self._as_json(), dry_run=dry_run or self._dry_run)
+        return jobs.enqueue_many(self._as_json(), dry_run=dry_run or self._dry_run)
 
     def send(self) -> list[Generation]:
         """On a connection of the client's own."""
