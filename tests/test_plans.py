@@ -58,9 +58,8 @@ class Session:
         owner = str(uuid4())
         self.run("set limits", accounts.set_limits(owner, {"max_queued": 5}))
         requests = dump([{"prompt": "x", "owner": owner, "key": key} for key in "abc"])
-        *_, second, third = (
-            job[0] for job in self.run("enqueue", jobs.enqueue_many(requests))["jobs"]
-        )
+        enqueued = self.run("enqueue", jobs.enqueue_many(requests))
+        *_, second, third = (job[0] for job in enqueued["jobs"])
         [lease] = self.claim("claim")
         assert self.claim("claim at the cap") == []
         self.run("place", jobs.place(second))

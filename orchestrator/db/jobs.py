@@ -34,8 +34,8 @@ class Place(Record):
 
 def enqueue_many(requests: str, *, dry_run: bool = False) -> Query[Any]:
     # Text both ways and CAST, not ::, so that any driver on the caller's side can run it.
-    sql = f"""SELECT CAST(orchestrator.enqueue_many(CAST(CAST(%(requests)s AS text) AS json), {dry_run})
-              AS text)"""
+    sql = f"""SELECT CAST(orchestrator.enqueue_many(CAST(CAST(%(requests)s AS text) AS json),
+                                                    {dry_run}) AS text)"""
     return Query(sql, first_json, {"requests": requests}, prepare=True)
 
 
