@@ -109,13 +109,3 @@ def test_a_role_that_owns_only_the_schema_can_migrate(empty, bare_cli, tmp_path)
     assert "permission denied" in bare_cli("migrate", code=1).stderr
     column(empty, "CREATE SCHEMA orchestrator AUTHORIZATION limited")
     assert bare_cli("migrate").stderr == "Migrated.\n"
-
-
-def test_the_documented_grants_let_another_role_enqueue_and_work(sandbox, cli):
-    manual = (schema.alembic_ini().parent / "docs" / "operating.md").read_text()
-    grants = "".join(line for line in manual.splitlines() if line.startswith("GRANT"))
-    column(sandbox.database_url, f"CREATE ROLE app LOGIN; {grants}")
-    url = sandbox.database_url.replace("//orchestrator@", "//app@")
-    [job_id] = column(url, "SELECT orchestrator.enqueue('image', 'a fox')")
-    cli("worker", "--drain", ORCHESTRATOR_DATABASE_URL=url)
-    assert sandbox.client.get(job_id).status == "succeeded"

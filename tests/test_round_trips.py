@@ -42,8 +42,8 @@ def test_a_cancel_that_overtakes_the_claims_answer_stops_the_call(
 ):
     run, cancel, heard = Link.run, Jobs.cancel, asyncio.Event()
 
-    async def delay_the_answer(link, query):
-        answer = await run(link, query)
+    async def delay_the_answer(link, *arguments):
+        answer = await run(link, *arguments)
         if isinstance(answer, leases.Claimed) and answer.leases:
             client.cancel(answer.leases[0].id)
             await heard.wait()

@@ -9,7 +9,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from orchestrator import Client
-from orchestrator.client import follow, listener
+from orchestrator.client import listener, watch
 from orchestrator.db import channels
 from orchestrator.testing import Gate, Reply
 from tests.environments import flows
@@ -65,7 +65,7 @@ def proxy(sandbox, monkeypatch):
     """Whatever the sandbox starts from now on goes through it."""
     monkeypatch.setattr(channels, "RELISTEN_EVERY", 1)
     monkeypatch.setattr(listener, "PATIENCE", 3)
-    monkeypatch.setattr(follow, "RENEW_EVERY", 1)
+    monkeypatch.setattr(watch, "RENEW_EVERY", 1)
     direct = conninfo_to_dict(sandbox.database_url)
     proxy = Swallower(f"{direct['host']}/.s.PGSQL.{direct['port']}")
     sandbox.database_url = f"postgres://{direct['user']}@127.0.0.1:{proxy.port}/{direct['dbname']}"

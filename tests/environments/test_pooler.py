@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 from standardwebhooks import Webhook
 
 from orchestrator import Client
-from orchestrator.client import watch
+from orchestrator.client import wait
 from orchestrator.db import upkeep
 from orchestrator.testing import Gate, Reply, Sandbox
 from tests.environments import flows
@@ -125,7 +125,7 @@ def test_a_cancel_reaches_a_call_and_a_polled_job(sandbox, client):
 
 
 def test_a_waiter_need_not_wait_for_its_own_next_poll(sandbox, client, monkeypatch):
-    monkeypatch.setattr(watch, "POLL_EVERY", 3600)
+    monkeypatch.setattr(wait, "POLL_EVERY", 3600)
     first, second = (client.enqueue("a fox", route="text") for _ in range(2))
     client.cancel(first.id)
     finished = client.as_completed([first, second])
