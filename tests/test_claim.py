@@ -2,6 +2,8 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -168,8 +170,23 @@ def test_nothing_is_reclaimed_for_a_lease_period_after_an_outage(client, by_hand
     sql("UPDATE orchestrator.leases SET duration = now() - pg_postmaster_start_time()")
     reconnected = take(reconnected=True)
     assert reconnected.leases == take(reconnected).leases == []
-    assert take(leases.Taken(leases=[], at="2000-01-01", back_since=None)).leases == []
-    assert len(take().leases) == 1
+    assert take(leases.Taken(leases=[], at="2000-01-01", back_since="2000-01-01")).leases == []
+    in_touch = leases.Taken(leases=[], at=take(reconnected).at, back_since="2000-01-01")
+    assert len(take(in_touch).leases) == 1
+
+
+def test_a_new_worker_reclaims_nothing_for_half_a_period(client, by_hand, sql):
+    enqueue(client, 1, route="text")
+    by_hand.claim()
+    period = timedelta(seconds=3)
+    sql("SELECT pg_sleep_until(pg_postmaster_start_time() + %s)", period)
+    sql("UPDATE orchestrator.leases SET expires_at = '2000-01-01', duration = %s", period)
+    take = partial(leases.take_expired, str(uuid4()), period, [], reconnected=False)
+    first = by_hand.pool.run(take(None))
+    assert first.leases == []
+    [later] = sql("SELECT clock_timestamp()::text AS at FROM pg_sleep(1.5)")
+    in_touch = leases.Taken(leases=[], at=later["at"], back_since=first.back_since)
+    assert len(by_hand.pool.run(take(in_touch)).leases) == 1
 
 
 def test_a_repeated_claim_gives_the_same_leases_renewed(client, by_hand, sql):

@@ -120,6 +120,24 @@ def test_a_claim_whose_answer_comes_too_late_buys_nothing(sandbox, cli, database
     assert [call.prompt for call in sandbox.provider.calls] == ["a fox", "an owl"]
 
 
+def test_a_renewal_does_not_wait_out_its_lease_for_a_silent_connection(
+    sandbox, cli, database_proxy
+):
+    gate = Gate()
+    sandbox.provider.script(Reply(gate=gate))
+    worker = cli.worker("--lease", 6, PGCONNECT_TIMEOUT="600")
+    job = sandbox.client.enqueue("a fox", route="text")
+    sandbox.provider.wait_for_calls(1)
+    database_proxy.silence()
+    worker.wait_for("renewing leases", "connection timeout expired")
+    database_proxy.mend()
+    worker.wait_for("recovered", "renewing leases")
+    database_proxy.cut()  # Its other connections are still silent.
+    database_proxy.mend()
+    gate.open()
+    assert story(sandbox.client.wait(job.id, 60)) == [("simulated", "succeeded")]
+
+
 def test_a_workers_probe_deletes_those_that_crashes_have_left(s3_sandbox, bucket):
     bucket.put_object(Key="app/probes/0123", Body=b"probe")
     s3_sandbox.drain()
@@ -160,15 +178,24 @@ def test_a_client_replaces_connections_that_were_closed_on_it(client, sql):
     assert [job.prompt for job in client.list()] == ["after", "before"]
 
 
+@pytest.mark.parametrize("when", ["at once", "at its first check-in"])
 def test_a_worker_that_starts_during_an_outage_gives_others_time_to_renew(
-    sandbox, cli, database_proxy, by_hand, sql
+    sandbox, cli, database_proxy, by_hand, sql, when
 ):
     [job_id] = enqueue(sandbox.client, 1, route="text")
     by_hand.claim()
     sql("SELECT pg_sleep_until(pg_postmaster_start_time() + interval '3 s')")
     sql("UPDATE orchestrator.leases SET expires_at = now(), duration = '3 s'")
-    database_proxy.cut()
-    cli.start("worker").wait_for("retrying")
+    if when == "at once":
+        database_proxy.cut()
+    else:
+        database_proxy.hold(b"INSERT INTO orchestrator.workers")
+    worker = cli.start("worker")
+    if when != "at once":
+        assert database_proxy.holding.wait(60)
+        database_proxy.cut()
+        database_proxy.release()
+    worker.wait_for("retrying")
     [mended] = sql("SELECT now()")
     database_proxy.mend()
     second_attempt = sandbox.client.wait(job_id, 30).attempts[1]

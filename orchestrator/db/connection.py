@@ -1,5 +1,6 @@
 """Opens connections, and translates psycopg's errors."""
 
+import math
 import os
 import re
 import socket
@@ -9,7 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import conninfo_to_dict, make_conninfo, timeout_from_conninfo
 
 from orchestrator.domain.errors import ConfigError, DatabaseError
 
@@ -69,9 +70,13 @@ def connect(conninfo: str) -> psycopg.Connection[Any]:
     return connection
 
 
-async def connect_async(conninfo: str) -> psycopg.AsyncConnection[Any]:
+async def connect_async(conninfo: str, timeout: float) -> psycopg.AsyncConnection[Any]:
+    """`timeout` is for each address, so that a silent primary leaves time for its standby."""
     with translated_errors():
-        connection = await psycopg.AsyncConnection.connect(conninfo, **_OPTIONS)
+        seconds = min(timeout_from_conninfo(conninfo_to_dict(conninfo)), math.ceil(timeout))
+        connection = await psycopg.AsyncConnection.connect(
+            conninfo, connect_timeout=seconds, **_OPTIONS
+        )
     _opened.add(connection)
     return connection
 

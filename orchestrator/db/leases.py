@@ -48,7 +48,7 @@ class Taken(Record):
     leases: list[Lease]
     # The database's own timestamps, to hand back with the next call.
     at: str
-    back_since: str | None
+    back_since: str
 
 
 def claim(request: Claim) -> Query[Claimed]:

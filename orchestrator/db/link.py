@@ -20,10 +20,12 @@ class Link:
         self._lock = asyncio.Lock()
 
     async def run(self, query: Query[T], timeout: float | None = None) -> T:
+        timeout = timeout or self._timeout
         async with self._lock:
             is_new = self._connection is None
-            connection = self._connection = self._connection or await connect_async(self._conninfo)
-            watchdog = asyncio.get_running_loop().call_later(timeout or self._timeout, self.hang_up)
+            self._connection = self._connection or await connect_async(self._conninfo, timeout)
+            connection = self._connection
+            watchdog = asyncio.get_running_loop().call_later(timeout, self.hang_up)
             try:
                 if is_new or clock.is_stale():
                     set_up = session.set_up(connection)

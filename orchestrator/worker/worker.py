@@ -206,16 +206,16 @@ class Worker:
         try:
             with closing(Pool(lambda: conninfo)) as pool:
                 await asyncio.to_thread(self._settings.verify, pool)
+            await runtime.objects.prove_writable()
+            await _check_routes(runtime, self._options.routes or [])
+            if self._options.local:
+                runtime.models.check_names((await runtime.errands.run(fleet.read())).providers)
+            runtime.check_in.visible = visible
+            await runtime.check_in.check_in()
         except DatabaseError:
             # Other workers were cut off too, and must get time to renew their leases.
             runtime.reclaim.reconnected = True
             raise
-        await runtime.objects.prove_writable()
-        await _check_routes(runtime, self._options.routes or [])
-        if self._options.local:
-            runtime.models.check_names((await runtime.errands.run(fleet.read())).providers)
-        runtime.check_in.visible = visible
-        await runtime.check_in.check_in()
 
     def _block(self, work: Coroutine[Any, Any, T], *, handle_signals: bool) -> T:
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

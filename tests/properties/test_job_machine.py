@@ -183,7 +183,8 @@ class Jobs(RuleBasedStateMachine):
         """The reclaimer may itself die before it has sent the jobs on."""
         self.pass_time(after)
         model, token = self.model, str(uuid4())
-        taken = self.run(leases.take_expired(token, PERIOD, [], None, False)).leases
+        always_in_touch = leases.Taken(leases=[], at="9999-01-01", back_since="2000-01-01")
+        taken = self.run(leases.take_expired(token, PERIOD, [], always_in_touch, False)).leases
         expired = [job.id for job in model.having("running") if job.attempt.expires <= model.now]
         assert sorted(lease.id for lease in taken) == sorted(expired)
         for lease in sorted(taken, key=lambda lease: lease.id):

@@ -206,6 +206,8 @@ BEGIN
     IF moment - last_call > greatest(period / 2, '1.2 s') THEN
         back_since := moment;
     END IF;
+    -- A new worker may have just missed an outage. Half a period is enough for others to reconnect.
+    back_since := coalesce(back_since, moment - period / 2);
     expired := ARRAY(
         SELECT l FROM leases l
         WHERE expires_at < moment AND id <> ALL (held)
