@@ -2,6 +2,8 @@
 
 from signal import SIGKILL, SIGTERM
 
+import pytest
+
 from orchestrator.testing import Gate, Reply
 from tests.support.polled import MEMBER, after_more_polls, until_saved, use_replicate
 from tests.support.samples import enqueue, routes, story
@@ -31,9 +33,10 @@ def test_an_interrupted_generate_cancels_at_the_provider(sandbox, cli):
     assert server.jobs[0].cancelled
 
 
-def test_a_cancel_that_fails_before_a_failover_is_made_up_for(sandbox):
+@pytest.mark.parametrize("reply", [Reply(status=503, body=b""), Reply(body=b"<html>Wait</html>")])
+def test_a_cancel_that_fails_before_a_failover_is_made_up_for(sandbox, reply):
     server, _ = use_replicate(sandbox, "run_timeout = 0.3", "b, tier = 1")
-    server.intercept = lambda call: Reply(status=503, body=b"") if "cancel" in call.path else None
+    server.intercept = lambda call: reply if "cancel" in call.path else None
     job = sandbox.client.enqueue("a fox")
     with sandbox.working():
         job = sandbox.client.wait(job.id, 30)

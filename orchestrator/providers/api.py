@@ -119,6 +119,12 @@ class HttpAdapter(Adapter):
             raise Failure("bad_output", "the answer is not JSON; check the provider's base_url")
         return body
 
+    async def tell(self, path: str | httpx.URL, method: str, **content: Unpack[Content]) -> None:
+        """`ask`, for an order that must arrive. A gateway's page may come with a 200 too."""
+        reply = await self.ask(path, method, **content)
+        if reply.body.strip() and reply.json() is None:
+            raise Failure("bad_output", "the answer is not JSON; check the provider's base_url")
+
     def refusal(self, reply: Reply) -> Refusal:
         body = reply.json()
         if isinstance(body, list) and body:  # As Google's streaming endpoints wrap it.

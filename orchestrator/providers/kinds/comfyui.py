@@ -94,12 +94,12 @@ class ComfyUI(HttpAdapter, Polled):
 
     async def cancel(self, job: RemoteJob) -> bool:
         try:
-            await self.ask("queue", "POST", json={"delete": [job.id]})
+            await self.tell("queue", "POST", json={"delete": [job.id]})
         except NotListening:
             return True
         # Before 0.3.57 an interrupt ignores the id, and stops whatever is running.
         if job.id in await self._queued("queue_running"):
-            await self.ask("interrupt", "POST", json={"prompt_id": job.id})
+            await self.tell("interrupt", "POST", json={"prompt_id": job.id})
         return True
 
     async def check(self, members: Sequence[Member]) -> str:

@@ -100,7 +100,7 @@ class Fal(HttpAdapter, Polled):
 
     async def cancel(self, job: RemoteJob) -> bool:
         try:
-            await self.ask(self._link(job, "cancel_url"), "PUT")
+            await self.tell(self._link(job, "cancel_url"), "PUT")
         except Refusal as refusal:
             if at(refusal.reply.json(), "status") != "ALREADY_COMPLETED":
                 raise

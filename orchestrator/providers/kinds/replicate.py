@@ -79,7 +79,7 @@ class Replicate(HttpAdapter, Polled):
 
     async def cancel(self, job: RemoteJob) -> bool:
         try:
-            await self.ask(f"{_path(job)}/cancel", "POST")
+            await self.tell(f"{_path(job)}/cancel", "POST")
         except Refusal as refusal:
             if refusal.reply.status != 409:  # It has ended already.
                 raise
