@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tests.chaos.terms import KINDS, LEASE
 
 # What marks a claim, a result, a remote job's id and an enqueue on the wire.
 _STATEMENTS = (b'"choices"', b'"outcome"', b'"remote_job"', b'"prompt"')
+_faults_at, _counting = Counter(), threading.Lock()
 
 
 @dataclass
@@ -107,11 +109,16 @@ def provider_outage(world, chance):
 
 def _interfere(proxies, chance, longest):
     how = chance.choice(["cut", "stall", "stall both ways", "silence"])
-    for proxy in proxies:
-        proxy.stall(requests=True) if how == "stall both ways" else getattr(proxy, how)()
+    with _counting:
+        _faults_at.update(proxies)
+        for proxy in proxies:
+            proxy.stall(requests=True) if how == "stall both ways" else getattr(proxy, how)()
     time.sleep(chance.uniform(0.5, longest))
-    for proxy in proxies:
-        proxy.mend()
+    with _counting:
+        _faults_at.subtract(proxies)
+        # Letting one worker out of everyone's outage would be a partition that is in no log.
+        for proxy in (proxy for proxy in proxies if not _faults_at[proxy]):
+            proxy.mend()
 
 
 _OF_WORKERS = (kill, kill, freeze, freeze, partition, restart)
